@@ -1,0 +1,134 @@
+"""A precision without structure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cvi.linalg.interface import Factor, Structure, Term
+from cvi.linalg.rows import Rows, gather, scatter, spread, take, total
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DenseFactor(Factor):
+    """P = L Lᵀ."""
+
+    cholesky: jax.Array
+
+    @property
+    def noise_size(self) -> int:
+        return self.cholesky.shape[-1]
+
+    def solve(self, b: jax.Array) -> jax.Array:
+        return self.correlate(solve_lower(self.cholesky, b))
+
+    def log_det(self) -> jax.Array:
+        return 2 * jnp.sum(jnp.log(diagonal(self.cholesky)))
+
+    def variances(self, rows: Rows) -> jax.Array:
+        root = self.correlate(jnp.eye(rows.size, dtype=self.cholesky.dtype))
+        if len(rows.columns) == rows.size and not rows.index.shape[1]:
+            return jnp.sum(jnp.square(rows.dense @ take(root, rows.columns)), axis=1)
+        return quadratic_forms(rows, root @ root.T)
+
+    def correlate(self, noise: jax.Array) -> jax.Array:
+        return solve_lower(self.cholesky, noise, transpose=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense(Structure):
+    """Every latent may be coupled to every other."""
+
+    size: int = field(metadata={"static": True})
+
+    @property
+    def description(self) -> str:
+        return f"dense {self.size} × {self.size}"
+
+    @property
+    def cost(self) -> float:
+        return float(self.size) ** 3
+
+    def factor(self, terms: Sequence[Term]) -> DenseFactor:
+        precision = total([gram(rows, weight) for rows, weight in terms])
+        return DenseFactor(cholesky(precision, diagonal(precision)))
+
+
+def gram(rows: Rows, weight: jax.Array) -> jax.Array:
+    """Aᵀ diag(w) A. A scalar w multiplies last, so vmap over it batches little."""
+    dense, columns, size = rows.dense, rows.columns, rows.size
+    per_row = jnp.ndim(weight) > 0
+    parts = []
+    if columns:
+        weighted = dense * weight[:, None] if per_row else dense
+        block = jax.lax.dot_general(weighted, dense, (((0,), (0,)), ((), ())))
+        parts.append(spread(spread(block, columns, size), columns, size, axis=1))
+    if rows.index.shape[1]:
+        value = rows.value * weight[:, None] if per_row else rows.value
+        products = value[:, :, None] * rows.value[:, None, :]
+        parts.append(scatter(products, _pairs(rows), size**2).reshape(size, size))
+        if columns:
+            cross = scatter(value[:, :, None] * dense[:, None, :], rows.index, size)
+            cross = spread(cross, columns, size, axis=1)
+            parts += [cross, cross.T]
+    matrix = total(parts) if parts else jnp.zeros((size, size), dense.dtype)
+    return matrix if per_row else weight * matrix
+
+
+def quadratic_forms(rows: Rows, matrix: jax.Array) -> jax.Array:
+    """diag(A M Aᵀ) for a symmetric M."""
+    dense, value = rows.dense, rows.value
+    parts = []
+    if rows.columns:
+        cross = take(matrix, rows.columns, axis=1)
+        product = dense @ take(cross, rows.columns)
+        if rows.index.shape[1]:
+            product += 2 * jnp.sum(value[:, :, None] * gather(cross, rows.index), 1)
+        parts.append(jnp.sum(product * dense, axis=1))
+    if rows.index.shape[1]:
+        products = value[:, :, None] * value[:, None, :]
+        parts.append(jnp.sum(products * gather(matrix.ravel(), _pairs(rows)), (1, 2)))
+    return total(parts) if parts else jnp.zeros(len(value), matrix.dtype)
+
+
+def cholesky(matrix: jax.Array, scale: jax.Array) -> jax.Array:
+    """The lower factor; all NaN if a pivot is lost in the rounding of `scale`."""
+    lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return lower * nan_unless(
+        pivots_are_sound(jnp.square(diagonal(lower)), scale), lower
+    )
+
+
+def pivots_are_sound(pivots: jax.Array, scale: jax.Array) -> jax.Array:
+    """Whether every pivot stands clear of the rounding in its diagonal entry."""
+    return jnp.all(pivots > 50 * jnp.finfo(pivots.dtype).eps * jnp.abs(scale))
+
+
+def nan_unless(condition: jax.Array, like: jax.Array) -> jax.Array:
+    """One or NaN: a multiplier that spoils both a value and its gradient."""
+    one, nan = np.array([1, np.nan], like.dtype)
+    return jax.lax.select(condition, one, nan)
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    """The diagonal of a square matrix, as one strided slice."""
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
+def solve_lower(lower: jax.Array, b: jax.Array, transpose: bool = False) -> jax.Array:
+    """L⁻¹ b, or L⁻ᵀ b."""
+    return jax.lax.linalg.triangular_solve(
+        lower, b, left_side=True, lower=True, transpose_a=transpose
+    )
+
+
+def _pairs(rows: Rows) -> jax.Array:
+    """Flat positions of the products of a row's entries.
+
+    Padding lands anywhere, which is harmless because its products are zero.
+    """
+    return rows.index[:, :, None] * rows.size + rows.index[:, None, :]

@@ -1,0 +1,66 @@
+"""What every precision structure offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import jax
+
+from cvi.linalg.rows import Rows
+
+Term = tuple[Rows, jax.Array]
+
+
+class Factor(ABC):
+    """A factorised precision P: a registered dataclass of arrays.
+
+    Results are NaN if P is not positive definite, is singular to rounding or has
+    a nonzero entry outside its structure.
+    """
+
+    @property
+    @abstractmethod
+    def noise_size(self) -> int:
+        """The length of the noise that `correlate` takes."""
+
+    @abstractmethod
+    def solve(self, b: jax.Array) -> jax.Array:
+        """P⁻¹ b for a vector b."""
+
+    @abstractmethod
+    def log_det(self) -> jax.Array:
+        """log det P."""
+
+    @abstractmethod
+    def variances(self, rows: Rows) -> jax.Array:
+        """diag(A P⁻¹ Aᵀ) for an A that was among the terms."""
+
+    @abstractmethod
+    def correlate(self, noise: jax.Array) -> jax.Array:
+        """Map standard normal noise linearly to a draw from N(0, P⁻¹)."""
+
+
+class Structure(ABC):
+    """A sparsity pattern: a pytree of index arrays whose sizes are static."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """A few words for the plan table."""
+
+    @property
+    @abstractmethod
+    def cost(self) -> float:
+        """Rough flops of one factorisation and its variances."""
+
+    @abstractmethod
+    def factor(self, terms: Sequence[Term]) -> Factor:
+        """Factorise P = Σ Aᵀ diag(w) A; each w is a scalar or one per row."""
+
+    def groups(self, rows: Rows) -> tuple[jax.Array, jax.Array, int] | None:
+        """Each row's core block, its sign there, and the number of groups.
+
+        The sign is that of the row's largest coefficient in the block. The count
+        includes a last group for rows that touch no block. The result is None
+        unless the core is block-diagonal.
+        """
+        return None
