@@ -1,0 +1,121 @@
+"""A traced computation as a graph whose every value can be read or replaced."""
+
+import itertools
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+_clock = itertools.count()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """An input, a constant or one result of an equation."""
+
+    aval: Any
+    unknowns: frozenset[str] = frozenset()  # The latents and params that it depends on.
+    equation: "Equation | None" = None
+    constant: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+
+@dataclass(eq=False, repr=False)
+class Equation:
+    """One JAX primitive applied to nodes."""
+
+    source: JaxprEqn
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...] = ()
+    time: int = field(default_factory=lambda: next(_clock))
+
+    @property
+    def name(self) -> str:
+        return self.source.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.source.params
+
+    def __call__(self, *values: Any) -> Sequence[Any]:
+        primitive = self.source.primitive
+        result = primitive.bind(*values, **primitive.get_bind_params(self.params))
+        return result if primitive.multiple_results else [result]
+
+
+def splice(
+    closed: ClosedJaxpr, inputs: Sequence[Node], captured: Sequence[Node] | None = None
+) -> list[Node]:
+    """Apply a jaxpr to nodes, with nested `jit` calls inlined.
+
+    `captured` nodes, if given, stand in for the arrays that the jaxpr closes over.
+    """
+    jaxpr = closed.jaxpr
+    if captured is None:
+        pairs = zip(jaxpr.constvars, closed.consts, strict=True)
+        captured = [Node(var.aval, constant=value) for var, value in pairs]
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    nodes = dict(zip(variables, [*captured, *inputs], strict=True))
+
+    def read(atom: Any) -> Node:
+        if isinstance(atom, Literal):
+            return Node(atom.aval, constant=atom.val)
+        return nodes[atom]
+
+    for source in jaxpr.eqns:
+        outputs = apply(source, [read(atom) for atom in source.invars])
+        nodes.update(zip(source.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def apply(source: JaxprEqn, inputs: Sequence[Node]) -> Sequence[Node]:
+    """Add one jaxpr equation to the graph and return its results."""
+    if source.primitive.name == "jit":
+        return splice(source.params["jaxpr"], inputs)
+    equation = Equation(source, tuple(inputs))
+    unknowns = frozenset().union(*(node.unknowns for node in inputs))
+    equation.outputs = tuple(Node(v.aval, unknowns, equation) for v in source.outvars)
+    return equation.outputs
+
+
+def derive(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Extend the graph by a JAX function of pytrees of nodes."""
+    avals = jax.tree.map(lambda node: node.aval, inputs)
+    closed, shape = jax.make_jaxpr(function, return_shape=True)(*avals)
+    return jax.tree.structure(shape).unflatten(splice(closed, jax.tree.leaves(inputs)))
+
+
+def ancestry(wanted: Iterable[Node], known: Container[Node] = ()) -> list[Equation]:
+    """List, in order, the equations that lead from `known` nodes to `wanted` ones."""
+    found: dict[int, Equation] = {}
+    pending = list(wanted)
+    while pending:
+        node = pending.pop()
+        if node.equation and node not in known and node.equation.time not in found:
+            found[node.equation.time] = node.equation
+            pending.extend(node.equation.inputs)
+    return [found[time] for time in sorted(found)]
+
+
+def evaluate(wanted: Any, known: Mapping[Node, Any]) -> Any:
+    """Compute a pytree of nodes, and nothing that it does not need."""
+    values = dict(known)
+
+    def read(node: Node) -> Any:
+        return values[node] if node.constant is None else node.constant
+
+    for equation in ancestry(jax.tree.leaves(wanted), known):
+        results = equation(*map(read, equation.inputs))
+        for node, result in zip(equation.outputs, results, strict=True):
+            values.setdefault(node, result)
+    return jax.tree.map(read, wanted)

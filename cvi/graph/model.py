@@ -1,0 +1,118 @@
+"""A model as the rest of the library sees it: sites whose parts are graph nodes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.distributions import biject_to
+
+from cvi.graph.expression import Node, evaluate
+
+Data = Sequence[Any]  # The arrays that a model reads, in the order of `Model.data`.
+Values = Mapping[str, Any]  # Constrained values of latents and params, by name.
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """The density of one sample site, with a row for each batch element.
+
+    `to_event`, `expand` and masks are unwrapped, so rows are those of `kind`.
+    """
+
+    name: str
+    kind: type  # The exact class of the distribution.
+    observed: bool
+    plates: tuple[Any, ...]  # NumPyro's frames, whose dims exclude the event.
+    event_dim: int  # Of the distribution as written, wrappers included.
+    log_prob: Node  # By row; weighted, and -inf for a value outside the support.
+    weight: Node | None  # Mask times scale, broadcastable to the rows.
+    value: Node  # Masked entries are replaced by feasible ones.
+    parameters: tuple[Node, ...]  # Every leaf of the distribution.
+    terms: Mapping[str, Node]  # See `cvi.graph.terms`.
+    in_support: Node  # Boolean, broadcastable to the rows.
+
+
+@dataclass(frozen=True, eq=False)
+class Latent:
+    """An unobserved sample site."""
+
+    name: str
+    node: Node
+    support: Any  # A NumPyro constraint whose bounds are nodes.
+    free_shape: tuple[int, ...] | None  # Unconstrained shape; None if discrete.
+    num_states: int | None  # Of a discrete latent, if finite.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.node.shape
+
+    @property
+    def discrete(self) -> bool:
+        return self.free_shape is None
+
+
+@dataclass(frozen=True, eq=False)
+class Param:
+    """A `numpyro.param` site; its value may be a pytree."""
+
+    name: str
+    nodes: Any
+    initial: Any  # Nodes that depend on the data alone.
+    constraint: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A traced model. Dictionaries are in the order of execution."""
+
+    data: tuple[Node, ...]
+    latents: Mapping[str, Latent]
+    params: Mapping[str, Param]
+    factors: Mapping[str, Factor]
+    deterministic: Mapping[str, Node]
+
+    def evaluate(
+        self,
+        wanted: Any,
+        data: Data,
+        values: Values,
+        replace: Mapping[Node, Any] | None = None,
+    ) -> Any:
+        """Compute a pytree of nodes; `values` need hold only what they depend on."""
+        known = dict(zip(self.data, data, strict=True))
+        for name, value in values.items():
+            site = self.latents.get(name)
+            nodes = site.node if site else self.params[name].nodes
+            known.update(zip(*map(jax.tree.leaves, (nodes, value)), strict=True))
+        return evaluate(wanted, {**known, **(replace or {})})
+
+    def log_density(
+        self, factors: Sequence[Factor], data: Data, values: Values
+    ) -> Array | float:
+        """Sum the log densities of some factors."""
+        rows = self.evaluate([factor.log_prob for factor in factors], data, values)
+        return sum(map(jnp.sum, rows), 0.0)
+
+    def constrain(
+        self, free: Values, data: Data, given: Values
+    ) -> tuple[dict[str, Any], Array | float]:
+        """Add unconstrained latents to `given`; also return the log Jacobian."""
+        values, log_jacobian = dict(given), 0.0
+        for name, latent in self.latents.items():
+            if name in free:
+                transform = biject_to(self.evaluate(latent.support, data, values))
+                values[name] = transform(free[name])
+                change = transform.log_abs_det_jacobian(free[name], values[name])
+                log_jacobian += jnp.sum(change)
+        return values, log_jacobian
+
+    def factors_of(self, names: Sequence[str]) -> list[Factor]:
+        """List the factors that depend on any of the named latents or params."""
+        return [
+            factor
+            for factor in self.factors.values()
+            if not factor.log_prob.unknowns.isdisjoint(names)
+        ]

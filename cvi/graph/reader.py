@@ -1,0 +1,237 @@
+"""Trace a NumPyro model abstractly, without running or compiling anything."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from numpyro import handlers
+from numpyro.distributions import biject_to, constraints
+from numpyro.primitives import Messenger
+
+from cvi.graph import sites
+from cvi.graph.arguments import Arguments, splits
+from cvi.graph.expression import Node, splice
+from cvi.graph.model import Data, Factor, Latent, Model, Param
+from cvi.graph.sites import Site
+
+Trace = dict[str, Site]
+NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class whole_plates(Messenger):
+    """Give every plate all of its rows."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "plate":
+            size = msg["args"][0]
+            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+
+
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def placeholder(site: Site) -> Any:
+    """Stand in for a latent whose value does not matter."""
+    if not is_latent(site) or site["value"] is not None:
+        return None
+    shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+    return jnp.zeros(shape, int if site["fn"].support.is_discrete else float)
+
+
+def run(model: Callable[..., Any], arguments: Arguments, value_of: Callable) -> Trace:
+    """Record one call of the model, out of sight of the caller's handlers."""
+    args, kwargs = arguments
+    with (
+        numpyro.validation_enabled(False),
+        handlers.block(),
+        handlers.trace() as trace,
+        handlers.seed(rng_seed=0),
+        handlers.substitute(substitute_fn=value_of),
+        whole_plates(),
+    ):
+        model(*args, **kwargs)
+    return trace
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A traced model, before its graph is built."""
+
+    data: Data
+    fingerprint: Hashable  # Equal for two readings that differ in their data alone.
+    build: Callable[[], Model]
+
+
+def read(model: Callable[..., Any], args: Sequence[Any], kwargs: dict) -> Reading:
+    """Trace a model with its arrays abstract or, if it needs their values, concrete."""
+    errors = []
+    for arrays, merge in splits((tuple(args), kwargs)):
+        try:
+            return read_with(model, arrays, merge)
+        except Exception as error:
+            errors.append(error)
+    if isinstance(errors[1], NEEDS_A_VALUE):
+        explain_control_flow(model, (tuple(args), kwargs), errors[1])
+    raise errors[1]
+
+
+def read_with(
+    model: Callable[..., Any], arrays: list[Any], merge: Callable[[Any], Arguments]
+) -> Reading:
+    """Trace twice: for the shapes of the unknowns, then with them as inputs."""
+    layout: dict[str, dict[str, Any]] = {"latents": {}, "factors": {}, "order": {}}
+
+    def discover(arrays: list[Any]) -> tuple[dict, dict]:
+        trace = run(model, merge(arrays), placeholder)
+        latents = {n: s["value"] for n, s in trace.items() if is_latent(s)}
+        return latents, {n: s["value"] for n, s in trace.items() if s["type"] == "param"}
+
+    def everything(arrays: list[Any], unknowns: dict[str, Any]) -> dict[str, Any]:
+        def value_of(site: Site) -> Any:
+            return unknowns.get(site["name"]) if site["type"] != "plate" else None
+
+        return outputs(run(model, merge(arrays), value_of), unknowns, layout)
+
+    first, (latents, params) = jax.make_jaxpr(discover, return_shape=True)(arrays)
+    unknowns = latents | params
+    second, shapes = jax.make_jaxpr(everything, return_shape=True)(arrays, unknowns)
+    tree = jax.tree.structure(shapes)
+    closed = (second, first) if params else (second,)
+    data = [*arrays, *(const for jaxpr in closed for const in jaxpr.consts)]
+
+    def build() -> Model:
+        given = [Node(aval) for aval in second.in_avals[: len(arrays)]]
+        nodes = {
+            name: jax.tree.map(lambda x, name=name: unknown(name, x), value)
+            for name, value in unknowns.items()
+        }
+        captured, results = open_up(second, given + jax.tree.leaves(nodes))
+        initial = {}
+        if params:
+            more, values = open_up(first, given)
+            captured += more
+            _, initial = jax.tree.structure((latents, params)).unflatten(values)
+        return assemble(given + captured, nodes, initial, tree.unflatten(results), layout)
+
+    key = (tree, repr(layout), tuple(fingerprint(jaxpr.jaxpr) for jaxpr in closed))
+    return Reading(data, key, build)
+
+
+def unknown(name: str, x: Any) -> Node:
+    return Node(jax.core.ShapedArray(x.shape, x.dtype), frozenset([name]))
+
+
+def open_up(closed: ClosedJaxpr, inputs: list[Node]) -> tuple[list[Node], list[Node]]:
+    """Splice a jaxpr with its captured arrays as further inputs."""
+    captured = [Node(var.aval) for var in closed.jaxpr.constvars]
+    return captured, splice(closed, inputs, captured)
+
+
+def outputs(trace: Trace, unknowns: dict[str, Any], layout: dict) -> dict[str, Any]:
+    """Collect a trace's arrays, and note what is static in `layout`."""
+    found: dict[str, Any] = {"factors": {}, "supports": {}, "deterministic": {}}
+    for name, site in trace.items():
+        layout["order"][name] = site["type"]
+        if site["type"] == "deterministic":
+            found["deterministic"][name] = jax.tree.map(jnp.asarray, site["value"])
+        elif site["type"] == "param":
+            found["supports"][name] = site["kwargs"].get("constraint", constraints.real)
+        elif site["type"] == "sample":
+            value = site["value"]
+            if is_latent(site):
+                value = unknowns[name]
+                support = found["supports"][name] = site["fn"].support
+                layout["latents"][name] = (
+                    (None, sites.num_states(site))
+                    if support.is_discrete
+                    else (biject_to(support).inverse_shape(value.shape), None)
+                )
+            for part in filter(None, (site, sites.padding(site))):
+                found["factors"][part["name"]] = sites.density(part, value)
+                layout["factors"][part["name"]] = (
+                    sites.kind(part),
+                    part["is_observed"],
+                    tuple(part["cond_indep_stack"]),
+                    part["fn"].event_dim,
+                )
+    return found
+
+
+def assemble(
+    data: list[Node], unknowns: dict, initial: dict, found: dict, layout: dict
+) -> Model:
+    supports, order = found["supports"], layout["order"]
+    return Model(
+        tuple(data),
+        {n: Latent(n, unknowns[n], supports[n], *s) for n, s in layout["latents"].items()},
+        {n: Param(n, unknowns[n], x, supports[n]) for n, x in initial.items()},
+        {n: Factor(n, *s, **found["factors"][n]) for n, s in layout["factors"].items()},
+        {n: found["deterministic"][n] for n in order if order[n] == "deterministic"},
+    )
+
+
+def fingerprint(x: Any) -> Hashable:
+    """Reduce a jaxpr to a value that is equal for equal computations."""
+    if isinstance(x, Jaxpr):
+        names = {var: i for i, var in enumerate([*x.constvars, *x.invars])}
+
+        def name(atom: Any) -> Hashable:
+            return repr(atom.val) if isinstance(atom, Literal) else names[atom]
+
+        steps: list[Hashable] = [tuple(var.aval for var in names)]
+        for eqn in x.eqns:
+            # A custom derivative is a fresh closure in every trace.
+            custom = eqn.primitive.name.startswith("custom_")
+            params = [eqn.params.get("call_jaxpr", eqn.params)] if custom else eqn.params
+            steps.append((eqn.primitive, *map(name, eqn.invars), fingerprint(params)))
+            names.update({var: (len(steps), i) for i, var in enumerate(eqn.outvars)})
+        return (*steps, *map(name, x.outvars))
+    if isinstance(x, ClosedJaxpr):
+        return fingerprint(x.jaxpr), fingerprint(x.consts)
+    if isinstance(x, dict):
+        return fingerprint(list(x.items()))
+    if isinstance(x, list | tuple):
+        return tuple(map(fingerprint, x))
+    if isinstance(x, np.ndarray | jax.Array):
+        return np.asarray(x).tobytes()
+    return x if isinstance(x, Hashable) else repr(x)
+
+
+def explain_control_flow(
+    model: Callable[..., Any], arguments: Arguments, error: Exception
+) -> None:
+    """Find the latent whose value Python asked for, by making one abstract at a time."""
+    seen: list[str] = []
+
+    def attempt(abstract: str | None, zero: Any) -> None:
+        def value_of(site: Site) -> Any:
+            if (value := placeholder(site)) is None:
+                return None
+            if site["name"] not in seen:
+                seen.append(site["name"])
+            value = site["fn"].support.feasible_like(value)
+            return value + zero if site["name"] == abstract else value
+
+        with jax.ensure_compile_time_eval():
+            run(model, arguments, value_of)
+
+    attempt(None, 0)
+    for name in seen:
+        try:
+            jax.eval_shape(lambda zero, name=name: attempt(name, zero), 0)
+        except NEEDS_A_VALUE:
+            raise ValueError(
+                f"The model uses the value of the latent {name!r} in Python control "
+                "flow (an `if`, a loop or a NumPy call), which JAX cannot trace. "
+                "Use jax.numpy.where, jax.lax.cond or jax.numpy functions instead."
+            ) from error

@@ -1,0 +1,55 @@
+"""The expressions that rules need from each exact type of distribution.
+
+A Gaussian density is −½ Σ precision · residual², plus terms free of its value and mean.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+Terms = dict[str, Any]
+
+
+def normal(d: Any, value: Array) -> Terms:
+    return {"residual": value - d.loc, "precision": d.scale**-2.0}
+
+
+def log_normal(d: Any, value: Array) -> Terms:
+    return {"residual": jnp.log(value) - d.loc, "precision": d.scale**-2.0}
+
+
+def zero_sum_normal(d: Any, value: Array) -> Terms:
+    return {"residual": value, "precision": jnp.asarray(d.scale) ** -2.0}
+
+
+def random_walk(d: Any, value: Array) -> Terms:
+    steps = jnp.diff(value, prepend=jnp.zeros_like(value[..., :1]))
+    return {"residual": steps, "precision": jnp.asarray(d.scale)[..., None] ** -2.0}
+
+
+def multivariate_normal(d: Any, value: Array) -> Terms:
+    identity = jnp.broadcast_to(jnp.eye(value.shape[-1]), d.scale_tril.shape)
+    whitening = solve_triangular(d.scale_tril, identity, lower=True)
+    residual = jnp.einsum("...ij,...j->...i", whitening, value - d.loc)
+    return {"residual": residual, "precision": 1.0}
+
+
+def conditional_autoregression(d: Any, value: Array) -> Terms:
+    root = jnp.linalg.cholesky(d.precision_matrix)
+    residual = jnp.einsum("...ji,...j->...i", root, value - d.loc)
+    return {"residual": residual, "precision": 1.0}
+
+
+TERMS: dict[type, Callable[[Any, Array], Terms]] = {
+    dist.Normal: normal,
+    dist.LogNormal: log_normal,
+    dist.ZeroSumNormal: zero_sum_normal,
+    dist.GaussianRandomWalk: random_walk,
+    dist.MultivariateNormal: multivariate_normal,
+    dist.LowRankMultivariateNormal: multivariate_normal,
+    dist.CAR: conditional_autoregression,
+}
