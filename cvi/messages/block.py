@@ -29,6 +29,14 @@ class Estimate(NamedTuple):
     distance: Array  # Half the squared Fisher norm of `direction`.
 
 
+class Draw(NamedTuple):
+    """One draw from some blocks of q."""
+
+    free: Mapping[str, Array]  # Latents that are modelled in unconstrained space.
+    values: Mapping[str, Array]  # Latents that are modelled as they are.
+    log_q: Array | float
+
+
 class Block(ABC):
     """One factor of q, with the means to find its messages."""
 
@@ -63,6 +71,10 @@ class Block(ABC):
     @abstractmethod
     def kl(self, eta: Any, other: Any) -> Array:
         """Return KL(eta ‖ other); not finite if `eta` is outside the domain."""
+
+    @abstractmethod
+    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
+        """Draw this block's latents; a conditional block reads `earlier` ones."""
 
     def step_kl(self, eta: Any, direction: Any, rate: Array) -> Array:
         """Return the KL of a step, by a cheaper way if the block has one."""

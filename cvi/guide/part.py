@@ -1,0 +1,27 @@
+"""A fitted posterior is a product of parts, which need neither model nor data."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from jax import Array
+from numpyro.distributions import Distribution
+
+
+class Part(ABC):
+    """The joint distribution of some latents: a registered dataclass of NumPy arrays."""
+
+    @property
+    @abstractmethod
+    def sites(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def draw(self, key: Array) -> dict[str, Array]:
+        """Draw constrained values once; traceable."""
+
+    @abstractmethod
+    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+        """Draw n times on the host, compiling as little as possible."""
+
+    @abstractmethod
+    def marginal(self, site: str) -> Distribution | None:
+        """One site's distribution, if it has a closed form."""
