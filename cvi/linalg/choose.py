@@ -1,16 +1,25 @@
 """Chooses the cheapest structure for a sparsity pattern, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from cvi.linalg.arrow import Arrow, arrow_cost
 from cvi.linalg.dense import Dense
+from cvi.linalg.dual import Dual, is_diagonal
 from cvi.linalg.interface import Structure
+from cvi.linalg.ordering import coupling_graph, layouts
 
 SMALL = 48
 MAX_DENSE = 3000
 MAX_BORDER = 3000
+MAX_COST = 1e11
+# The most numbers in one array that a structured factorisation may form.
+MAX_ENTRIES = 50_000_000
+# A row with more sparse entries than this sends all of its latents to the border.
+_WIDE = 256
 
 
 class Pattern(NamedTuple):
@@ -23,4 +32,99 @@ class Pattern(NamedTuple):
 
 def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None:
     """The cheapest structure that holds every pattern; None if all are too costly."""
-    return Dense(size) if size <= MAX_DENSE else None
+    if size <= SMALL:
+        return Dense(size)
+    best = Dense(size) if size <= MAX_DENSE else None
+    # Dense compiles fastest, so another structure must at least halve its cost.
+    budget = best.cost / 2 if best else MAX_COST
+    dual = _dual(patterns, size)
+    if dual and dual.cost < budget:
+        best, budget = dual, dual.cost
+    return _arrow(patterns, size, budget) or best
+
+
+def _dual(patterns: Sequence[Pattern], size: int) -> Dual | None:
+    """The dual form, if priors alone make up the diagonal and cover every latent."""
+    diagonal = [p for p in patterns if is_diagonal(p.columns, p.index.shape[1])]
+    rank = sum(len(p.index) for p in patterns) - sum(len(p.index) for p in diagonal)
+    if not 0 < rank * size <= MAX_ENTRIES or not all(p.prior for p in diagonal):
+        return None
+    covered = np.zeros(size, bool)
+    for pattern in diagonal:
+        covered |= _mask(pattern.index, size) | _mask(pattern.columns, size)
+    return Dual(size, rank) if covered.all() else None
+
+
+def _arrow(patterns: Sequence[Pattern], size: int, budget: float) -> Arrow | None:
+    """The cheapest arrow below the budget, searched in order of a bound on cost."""
+    columns = tuple(sorted({column for p in patterns for column in p.columns}))
+    forced, indices = _mask(columns, size), []
+    for index in (p.index for p in patterns if p.index.shape[1] > 1):
+        if index.size * index.shape[1] > 4 * MAX_ENTRIES:
+            return None
+        if index.shape[1] > _WIDE:
+            wide = np.sum(index >= 0, axis=1) > _WIDE
+            forced |= _mask(index[wide], size)
+            index = index[~wide]
+        indices.append(index)
+    if not _fits(forced):
+        return None
+    graph = coupling_graph(indices, size)
+    borders = {b.tobytes(): b for b in _borders(graph, indices, forced) if _fits(b)}
+    bounded = [(_least_cost(graph, border), border) for border in borders.values()]
+    best = None
+    for bound, border in sorted(bounded, key=lambda pair: pair[0]):
+        if bound >= budget:
+            break
+        for layout in layouts(graph, border, columns, budget):
+            if layout.core * (layout.width + layout.border) <= MAX_ENTRIES:
+                best = min(best or Arrow(layout), Arrow(layout), key=lambda a: a.cost)
+                budget = best.cost
+    return best
+
+
+def _borders(
+    graph: sparse.csr_array, indices: list[np.ndarray], forced: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Candidate borders: the smallest groupings, or the latents of highest degree.
+
+    A grouping is the set of latents in one column of a term's index.
+    """
+    yield forced
+    groupings = [_mask(column, len(forced)) for index in indices for column in index.T]
+    border = forced
+    for grouping in sorted(groupings, key=np.count_nonzero):
+        border = border | grouping
+        yield border
+    degree = _core_degrees(graph, forced)
+    threshold = degree.max()
+    while (threshold := threshold * 2 // 3) > 0:
+        yield forced | (degree > threshold)
+
+
+def _least_cost(graph: sparse.csr_array, border: np.ndarray) -> float:
+    """A bound on cost: a latent's neighbours fill at most one block, or three."""
+    degree, size = int(_core_degrees(graph, border).max()), int(border.sum())
+    core, width = len(border) - size, degree // 3 + 1
+    return min(
+        arrow_cost(core / (degree + 1), degree + 1, False, size),
+        # Wider blocks mean fewer sequential steps, so leave those steps out.
+        arrow_cost(core / width, width, False, size) + 5 * core * width**2,
+    )
+
+
+def _core_degrees(graph: sparse.csr_array, border: np.ndarray) -> np.ndarray:
+    """How many other latents of the core each one is coupled to."""
+    core = (~border).astype(np.int32)
+    return np.maximum(graph @ core - 1, 0) * core
+
+
+def _fits(border: np.ndarray) -> bool:
+    size = np.count_nonzero(border)
+    return size <= min(MAX_BORDER, len(border) - 1, MAX_ENTRIES // len(border))
+
+
+def _mask(index: np.ndarray | tuple[int, ...], size: int) -> np.ndarray:
+    mask = np.zeros(size + 1, bool)  # padding marks the spare last entry
+    mask[np.asarray(index, int)] = True
+    return mask[:size]

@@ -29,13 +29,22 @@ class DenseFactor(Factor):
         return 2 * jnp.sum(jnp.log(diagonal(self.cholesky)))
 
     def variances(self, rows: Rows) -> jax.Array:
-        root = self.correlate(jnp.eye(rows.size, dtype=self.cholesky.dtype))
-        if len(rows.columns) == rows.size and not rows.index.shape[1]:
-            return jnp.sum(jnp.square(rows.dense @ take(root, rows.columns)), axis=1)
-        return quadratic_forms(rows, root @ root.T)
+        rows = _compact(rows)
+        if len(rows.columns) < rows.size or rows.index.shape[1]:
+            return quadratic_forms(rows, self.inverse())
+        whitened = rows.dense @ take(self._root(), rows.columns)
+        return jnp.sum(jnp.square(whitened), axis=1)
 
     def correlate(self, noise: jax.Array) -> jax.Array:
         return solve_lower(self.cholesky, noise, transpose=True)
+
+    def inverse(self) -> jax.Array:
+        """P⁻¹."""
+        root = self._root()
+        return root @ root.T
+
+    def _root(self) -> jax.Array:
+        return self.correlate(jnp.eye(self.noise_size, dtype=self.cholesky.dtype))
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +63,7 @@ class Dense(Structure):
         return float(self.size) ** 3
 
     def factor(self, terms: Sequence[Term]) -> DenseFactor:
-        precision = total([gram(rows, weight) for rows, weight in terms])
+        precision = total([gram(_compact(rows), weight) for rows, weight in terms])
         return DenseFactor(cholesky(precision, diagonal(precision)))
 
 
@@ -64,8 +73,7 @@ def gram(rows: Rows, weight: jax.Array) -> jax.Array:
     per_row = jnp.ndim(weight) > 0
     parts = []
     if columns:
-        weighted = dense * weight[:, None] if per_row else dense
-        block = jax.lax.dot_general(weighted, dense, (((0,), (0,)), ((), ())))
+        block = dense_gram(dense, weight if per_row else None)
         parts.append(spread(spread(block, columns, size), columns, size, axis=1))
     if rows.index.shape[1]:
         value = rows.value * weight[:, None] if per_row else rows.value
@@ -77,6 +85,12 @@ def gram(rows: Rows, weight: jax.Array) -> jax.Array:
             parts += [cross, cross.T]
     matrix = total(parts) if parts else jnp.zeros((size, size), dense.dtype)
     return matrix if per_row else weight * matrix
+
+
+def dense_gram(dense: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """Dᵀ diag(w) D, or Dᵀ D."""
+    weighted = dense if weight is None else dense * weight[:, None]
+    return jnp.tensordot(weighted, dense, (0, 0))
 
 
 def quadratic_forms(rows: Rows, matrix: jax.Array) -> jax.Array:
@@ -123,6 +137,16 @@ def solve_lower(lower: jax.Array, b: jax.Array, transpose: bool = False) -> jax.
     """L⁻¹ b, or L⁻ᵀ b."""
     return jax.lax.linalg.triangular_solve(
         lower, b, left_side=True, lower=True, transpose_a=transpose
+    )
+
+
+def _compact(rows: Rows) -> Rows:
+    """The rows made dense, if that is smaller than their entries' products."""
+    if rows.index.shape[1] ** 2 <= rows.size:
+        return rows
+    columns = tuple(range(rows.size))
+    return Rows(
+        rows.to_dense(), columns, rows.index[:, :0], rows.value[:, :0], rows.size
     )
 
 

@@ -1,5 +1,6 @@
 """A design matrix as a few dense columns plus a few entries per row."""
 
+import operator
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -50,18 +51,27 @@ class Rows:
             matrix = matrix.at[row, self.index].add(self.value)
         return matrix
 
+    def to_sparse(self) -> "Rows":
+        """The same matrix with no dense part."""
+        columns = jnp.asarray(np.array(self.columns, np.int32))
+        index = jnp.hstack([jnp.broadcast_to(columns, self.dense.shape), self.index])
+        value = jnp.hstack([self.dense, self.value])
+        return Rows(self.dense[:, :0], (), index, value, self.size)
+
 
 def total(parts: list[jax.Array]) -> jax.Array:
     """The sum of one or more arrays."""
-    return reduce(jax.lax.add, parts)
+    return reduce(operator.add, parts)
 
 
-def gather(x: jax.Array, index: jax.Array) -> jax.Array:
-    """x[index], with zeros where the index is negative or past the end."""
+def gather(
+    x: jax.Array | np.ndarray, index: jax.Array | np.ndarray, fill: int = 0
+) -> jax.Array:
+    """x[index], with `fill` where the index is negative or past the end."""
     return (
         jnp.asarray(x)
         .at[index]
-        .get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        .get(mode="fill", fill_value=fill, wrap_negative_indices=False)
     )
 
 
