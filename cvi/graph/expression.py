@@ -97,11 +97,18 @@ def derive(function: Callable[..., Any], *inputs: Any) -> Any:
 
 def ancestry(wanted: Iterable[Node], known: Container[Node] = ()) -> list[Equation]:
     """List, in order, the equations that lead from `known` nodes to `wanted` ones."""
+    return ancestry_until(wanted, known.__contains__)
+
+
+def ancestry_until(
+    wanted: Iterable[Node], stop: Callable[[Node], bool]
+) -> list[Equation]:
+    """List, in order, the equations behind `wanted`, back to nodes that `stop` accepts."""
     found: dict[int, Equation] = {}
     pending = list(wanted)
     while pending:
         node = pending.pop()
-        if node.equation and node not in known and node.equation.time not in found:
+        if node.equation and node.equation.time not in found and not stop(node):
             found[node.equation.time] = node.equation
             pending.extend(node.equation.inputs)
     return [found[time] for time in sorted(found)]

@@ -1,0 +1,88 @@
+"""What JAX's primitives do, by name. A primitive in no table is not understood."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each output element depends on the same element of each (broadcast) input.
+ELEMENTWISE = words(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div eq erf
+    erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite
+    le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not or polygamma
+    pow real regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt
+    square stop_gradient sub tan tanh xor zeta
+    """
+)
+
+# Each output element is a copy of one input element, at a static position.
+MOVEMENT = words(
+    """
+    broadcast_in_dim concatenate copy device_put pad reshape rev slice split squeeze
+    stack tile transpose unstack
+    """
+)
+
+# Likewise, at positions read from the inputs that these slices pick out.
+INDEXED_MOVEMENT = {
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+    "gather": slice(1, 2),
+    "scatter": slice(1, 2),
+    "select_n": slice(0, 1),
+}
+
+# These remove the axes in `params["axes"]`.
+REDUCTIONS = words(
+    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+)
+
+# These run along `params["axis"]` and keep the shape.
+CUMULATIVE = words("cumlogsumexp cummax cummin cumprod cumsum")
+
+# These apply the jaxpr held in the named parameter to their inputs.
+CALLS = {
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+
+
+def propagate(
+    jaxpr: Any,
+    inputs: Sequence[Any],
+    rule: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Any,
+) -> list[Any]:
+    """Carry a fact about each input through a jaxpr, open or closed.
+
+    `constant` is the fact about literals and whatever is computed from them alone.
+    """
+    jaxpr = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+    facts = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Any:
+        return constant if isinstance(atom, Literal) else facts.get(atom, constant)
+
+    for eqn in jaxpr.eqns:
+        given = [read(atom) for atom in eqn.invars]
+        if any(fact != constant for fact in given):
+            facts.update(zip(eqn.outvars, rule(eqn, given), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def scan_layout(params: dict[str, Any]) -> tuple[int, int]:
+    """Count a scan's constants and carries, whose parameters vary with JAX's version."""
+    if "ft_in" in params:
+        constants, carries, _ = params["ft_in"].unpack()
+        return len(constants), len(carries)
+    return params["num_consts"], params["num_carry"]
