@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -29,7 +29,6 @@ __all__ = ["TooLarge", "linearize"]
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
-    "checkpoint": "jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
