@@ -1,1 +1,7 @@
 """Conjugate-computation variational inference for NumPyro."""
+
+from cvi import families
+from cvi.infer.cvi import CVI, explain
+from cvi.results.fit import Fit
+
+__all__ = ["CVI", "Fit", "explain", "families"]

@@ -40,13 +40,17 @@ def ceiling(control: Control) -> Array:
     return 2 / (2 + control.count)
 
 
-def approach(block: Block, control: Control, distance: Array, limited: Array) -> Control:
+def approach(
+    block: Block, control: Control, distance: Array, limited: Array
+) -> Control:
     """Begin to average when steps, though not held back, stop getting shorter."""
     progress = limited | (distance < 0.7 * control.best) | (control.best == 0)
     stalls = jnp.where(progress, 0.0, control.stalls + 1)
     arrived = (stalls >= PATIENCE) | (distance < block.tolerance)
     best = jnp.where(progress, distance, control.best)
-    return control._replace(stalls=stalls, best=best, count=jnp.where(arrived, 1.0, 0.0))
+    return control._replace(
+        stalls=stalls, best=best, count=jnp.where(arrived, 1.0, 0.0)
+    )
 
 
 def average(block: Block, control: Control, eta: Any, distance: Array) -> Control:
@@ -71,4 +75,6 @@ def advance(
     if not block.stochastic:
         return control._replace(settled=jnp.where(distance < block.tolerance, 1.0, 0.0))
     approaching = approach(block, control, distance, limited)._replace(anchor=eta)
-    return select(control.count == 0, approaching, average(block, control, eta, distance))
+    return select(
+        control.count == 0, approaching, average(block, control, eta, distance)
+    )

@@ -19,8 +19,9 @@ class State(NamedTuple):
 
 
 class Info(NamedTuple):
-    elbo: Array
+    shares: Array  # Of the ELBO, by block.
     rate: Array  # The smallest step size of any block.
+    arrived: Array  # Whether every block is near its optimum, if not yet precise.
     converged: Array
 
 
@@ -44,7 +45,7 @@ def step(
     blocks: Sequence[Block], inputs: Inputs, state: State, keys: Array, step_size: Any
 ) -> tuple[State, Info]:
     """Update every block once, each with its own key and a rate of at most `step_size`."""
-    q, controls, elbo, rates = dict(state.q), {}, 0.0, []
+    q, controls, shares, rates = dict(state.q), {}, [], []
     for index, block in enumerate(blocks):
         control = state.controls[block.name]
         noise = block.draw(keys[index], control.count > 0)
@@ -52,10 +53,12 @@ def step(
         rate = jnp.minimum(step_size, ceiling(control))
         result = update(block, inputs, q, noise, control, rate)
         q[block.name], controls[block.name], share, rate = result
-        elbo += share
+        shares.append(share)
         rates.append(rate)
-    settled = jnp.stack([control.settled for control in controls.values()])
-    info = Info(jnp.asarray(elbo), jnp.min(jnp.stack(rates)), jnp.all(settled > 0))
+    settled = jnp.stack([control.settled > 0 for control in controls.values()])
+    averaging = jnp.stack([control.count > 4 for control in controls.values()])
+    arrived = jnp.all(settled | averaging)
+    info = Info(jnp.stack(shares), jnp.min(jnp.stack(rates)), arrived, settled.all())
     return State(q, controls), info
 
 
@@ -79,11 +82,16 @@ def guarded_update(
         return block.estimate(inputs, {**q, block.name: eta}, noise)
 
     found = search(block, estimate, q[block.name], control, rate)
-    limited = (found.trials <= 2) & (found.rate < rate) & (found.kl > control.radius / 8)
+    limited = (
+        (found.trials <= 2) & (found.rate < rate) & (found.kl > control.radius / 8)
+    )
     radius = jnp.maximum(jnp.where(found.trials > 2, 2, 8) * found.kl, 1.0)
     distance = (found.here if block.stochastic else found.there).distance
-    control = advance(block, control._replace(radius=radius), found.eta, distance, limited)
-    return found.eta, control, found.there.share, found.rate
+    control = advance(
+        block, control._replace(radius=radius), found.eta, distance, limited
+    )
+    share = jnp.where(jnp.isfinite(distance), found.there.share, jnp.nan)
+    return found.eta, control, share, found.rate
 
 
 def search(
@@ -111,7 +119,9 @@ def search(
         result = Search(s.trials + 1, eta, rate, kl, here, there, done)
         stay = s._replace(trials=s.trials + 1, here=here, done=jnp.array(True))
         result = select(accepted, stay._replace(there=there), result)
-        return select(failed, stay._replace(eta=start, rate=0.0, kl=0.0, there=here), result)
+        return select(
+            failed, stay._replace(eta=start, rate=0.0, kl=0.0, there=here), result
+        )
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(estimate, start))
     first = Search(jnp.array(0), start, rate, 0 * rate, blank, blank, jnp.array(False))

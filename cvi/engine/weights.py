@@ -1,12 +1,13 @@
 """Importance weights, and what they say about a fit."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 from numpyro.infer.importance import _psis_khat
 
 SOUND_K = 0.7
-FLAT = 1e-3  # A spread of log weights below which the tail is only rounding.
+EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit: k is 0.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Evidence:
     reweighted: bool
     bias: float = 0.0  # The largest error that is known to remain, in posterior sds.
     cut: bool = False  # Whether the fit ignores dependences between these latents.
+    needed_ess: float = 200.0  # Less will do for a stratified sample in few dimensions.
+
+    @property
+    def enough(self) -> bool:
+        return self.ess >= self.needed_ess
 
 
 def weigh(log_weights: np.ndarray) -> Weights:
@@ -40,6 +46,7 @@ def weigh(log_weights: np.ndarray) -> Weights:
         return Weights(np.full(len(finite), 1 / len(finite)), np.inf)
     shifted = np.where(finite, log_weights - log_weights[finite].max(), -np.inf)
     values = np.exp(shifted)
-    flat = np.ptp(shifted[shifted >= np.quantile(shifted[finite], 0.75)]) < FLAT
-    k = -np.inf if flat and finite.sum() > 20 else float(_psis_khat(shifted))
-    return Weights(values / values.sum(), k)
+    values /= values.sum()
+    even = values.max() < EVEN / finite.sum()
+    with warnings.catch_warnings(action="ignore"):  # An infinite k says as much.
+        return Weights(values, 0.0 if even else float(_psis_khat(shifted)))

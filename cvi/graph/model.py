@@ -27,6 +27,7 @@ class Factor:
     observed: bool
     plates: tuple[Any, ...]  # NumPyro's frames, whose dims exclude the event.
     event_dim: int  # Of the distribution as written, wrappers included.
+    event_shape: tuple[int, ...]  # Of one row.
     log_prob: Node  # By row; weighted, and -inf for a value outside the support.
     weight: Node | None  # Mask times scale, broadcastable to the rows.
     value: Node  # Masked entries are replaced by feasible ones.
@@ -52,6 +53,11 @@ class Latent:
     @property
     def discrete(self) -> bool:
         return self.free_shape is None
+
+    @property
+    def bounds(self) -> frozenset[str]:
+        """The unknowns that the support depends on."""
+        return frozenset().union(*(x.unknowns for x in jax.tree.leaves(self.support)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from numpyro.primitives import Messenger
 from cvi.graph import sites
 from cvi.graph.arguments import Arguments, splits
 from cvi.graph.expression import Node, splice
+from cvi.graph.loops import split_scan
 from cvi.graph.model import Data, Factor, Latent, Model, Param
 from cvi.graph.sites import Site
 
@@ -100,7 +101,7 @@ def read_with(
         def value_of(site: Site) -> Any:
             return unknowns.get(site["name"]) if site["type"] != "plate" else None
 
-        return outputs(run(model, merge(arrays), value_of), unknowns, layout)
+        return outputs(run(model, merge(arrays), value_of), layout)
 
     first, (latents, params) = jax.make_jaxpr(discover, return_shape=True)(arrays)
     unknowns = latents | params
@@ -123,7 +124,7 @@ def read_with(
             _, initial = jax.tree.structure((latents, params)).unflatten(values)
         return assemble(given + captured, nodes, initial, tree.unflatten(results), layout)
 
-    key = (tree, repr(layout), tuple(fingerprint(jaxpr.jaxpr) for jaxpr in closed))
+    key = (tree, repr(layout), tuple(structure(jaxpr.jaxpr) for jaxpr in closed))
     return Reading(data, key, build)
 
 
@@ -134,10 +135,10 @@ def unknown(name: str, x: Any) -> Node:
 def open_up(closed: ClosedJaxpr, inputs: list[Node]) -> tuple[list[Node], list[Node]]:
     """Splice a jaxpr with its captured arrays as further inputs."""
     captured = [Node(var.aval) for var in closed.jaxpr.constvars]
-    return captured, splice(closed, inputs, captured)
+    return captured, splice(closed, inputs, captured, rewrite=split_scan)
 
 
-def outputs(trace: Trace, unknowns: dict[str, Any], layout: dict) -> dict[str, Any]:
+def outputs(trace: Trace, layout: dict) -> dict[str, Any]:
     """Collect a trace's arrays, and note what is static in `layout`."""
     found: dict[str, Any] = {"factors": {}, "supports": {}, "deterministic": {}}
     for name, site in trace.items():
@@ -149,7 +150,6 @@ def outputs(trace: Trace, unknowns: dict[str, Any], layout: dict) -> dict[str, A
         elif site["type"] == "sample":
             value = site["value"]
             if is_latent(site):
-                value = unknowns[name]
                 support = found["supports"][name] = site["fn"].support
                 layout["latents"][name] = (
                     (None, sites.num_states(site))
@@ -163,6 +163,7 @@ def outputs(trace: Trace, unknowns: dict[str, Any], layout: dict) -> dict[str, A
                     part["is_observed"],
                     tuple(part["cond_indep_stack"]),
                     part["fn"].event_dim,
+                    sites.unwrap(part["fn"])[0].event_shape,
                 )
     return found
 
@@ -180,24 +181,31 @@ def assemble(
     )
 
 
+def structure(jaxpr: Jaxpr) -> Hashable:
+    """Reduce a jaxpr, less the arrays it captures, to a value that can be compared."""
+    names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return names[atom]
+
+    steps: list[Hashable] = [tuple(var.aval for var in names)]
+    for eqn in jaxpr.eqns:
+        # A custom derivative is a fresh closure in every trace.
+        custom = eqn.primitive.name.startswith("custom_")
+        params = [eqn.params.get("call_jaxpr", eqn.params)] if custom else eqn.params
+        steps.append((eqn.primitive, *map(name, eqn.invars), fingerprint(params)))
+        names.update({var: (len(steps), i) for i, var in enumerate(eqn.outvars)})
+    return (*steps, *map(name, jaxpr.outvars))
+
+
 def fingerprint(x: Any) -> Hashable:
-    """Reduce a jaxpr to a value that is equal for equal computations."""
+    """Reduce an equation's parameter to a value that is equal for equal computations."""
+    if isinstance(x, ClosedJaxpr):  # In newer JAX, every jaxpr is one.
+        return structure(x.jaxpr), fingerprint(x.consts)
     if isinstance(x, Jaxpr):
-        names = {var: i for i, var in enumerate([*x.constvars, *x.invars])}
-
-        def name(atom: Any) -> Hashable:
-            return repr(atom.val) if isinstance(atom, Literal) else names[atom]
-
-        steps: list[Hashable] = [tuple(var.aval for var in names)]
-        for eqn in x.eqns:
-            # A custom derivative is a fresh closure in every trace.
-            custom = eqn.primitive.name.startswith("custom_")
-            params = [eqn.params.get("call_jaxpr", eqn.params)] if custom else eqn.params
-            steps.append((eqn.primitive, *map(name, eqn.invars), fingerprint(params)))
-            names.update({var: (len(steps), i) for i, var in enumerate(eqn.outvars)})
-        return (*steps, *map(name, x.outvars))
-    if isinstance(x, ClosedJaxpr):
-        return fingerprint(x.jaxpr), fingerprint(x.consts)
+        return structure(x)
     if isinstance(x, dict):
         return fingerprint(list(x.items()))
     if isinstance(x, list | tuple):

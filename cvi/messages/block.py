@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -68,9 +69,12 @@ class Block(ABC):
     def move(self, eta: Any, direction: Any, rate: Array) -> Any:
         """Return (1 − ρ) η + ρ η_target."""
 
-    @abstractmethod
     def kl(self, eta: Any, other: Any) -> Array:
-        """Return KL(eta ‖ other); not finite if `eta` is outside the domain."""
+        """Return KL(eta ‖ other); not finite if `eta` is outside the domain.
+
+        A deterministic block may keep this default, and go without a trust region.
+        """
+        return jnp.zeros(())
 
     @abstractmethod
     def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
@@ -79,3 +83,7 @@ class Block(ABC):
     def step_kl(self, eta: Any, direction: Any, rate: Array) -> Array:
         """Return the KL of a step, by a cheaper way if the block has one."""
         return self.kl(self.move(eta, direction, rate), eta)
+
+    def separation(self, eta: Any, other: Any) -> float:
+        """Say, on the host, how many sds apart two fits put the same latents."""
+        return 0.0

@@ -14,17 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cvi.messages.block import Block, Estimate, Inputs, Q
+from cvi.messages.batching import batched
+from cvi.messages.block import Block, Draw, Estimate, Inputs, Q
+from cvi.messages.packing import Packing
 
 MAX_GROWTH = 4.0  # Of any variance, in one step.
 FIRST_SCALE = 0.1
+SPREADS = (0.2, 2.0, 2.0, 1.0, 4.0, 2.0, 6.0, 2.0)  # Of the means of successive starts.
 WALL = 10.0  # The nats by which a draw without a density trails the worst other draw.
 
 
 class Gaussian(NamedTuple):
-    mean: Array
-    root: Array  # L, any square root of the covariance.
-    log_det: Array  # Of L.
+    mean: Any
+    root: Any  # L, any square root of the covariance.
+    log_det: Any  # Of L.
 
     def entropy(self) -> Array:
         return self.log_det + self.mean.size * np.log(2 * np.pi * np.e).item() / 2
@@ -44,20 +47,24 @@ class Direction(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class GaussianBlock(Block):
     name: str
-    size: int
+    packing: Packing
     log_density: Callable[[Inputs, Q, Array], Array]
     frames: int  # Each is 2 · size draws.
     batch: int  # The draws that fit in memory at once.
     stochastic = True
 
     @property
+    def size(self) -> int:
+        return self.packing.size
+
+    @property
     def tolerance(self) -> float:
         return 0.01 + 0.002 * self.size
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
-        mean = rng.uniform(-2, 2, self.size) * (1.0 if attempt else 0.1)
+        mean = rng.uniform(-1, 1, self.size) * SPREADS[attempt % len(SPREADS)]
         log_det = np.array(self.size * np.log(FIRST_SCALE))
-        return Gaussian(mean, FIRST_SCALE * np.eye(self.size), log_det)  # ty: ignore
+        return Gaussian(mean, FIRST_SCALE * np.eye(self.size), log_det)
 
     def draw(self, key: Array, averaging: Array) -> Array:
         """Antithetic draws along random orthogonal axes.
@@ -78,15 +85,15 @@ class GaussianBlock(Block):
         draws = gaussian.mean + noise @ gaussian.root.T
         values, gradients = batched(density, draws, self.batch)
         residuals = gradients @ gaussian.root + noise
-        finite = jnp.isfinite(values + residuals.sum(axis=1))
+        finite = jnp.isfinite(values)
         # A draw without a density pushes q back towards its centre.
         residuals = jnp.where(finite[:, None], residuals, -noise)
         worst = jnp.min(jnp.where(finite, values, jnp.inf))
         elbo = self.elbo(gaussian, noise, jnp.where(finite, values, worst - WALL))
-        elbo = jnp.where(finite.any(), elbo, jnp.nan)
         curvature, basis = jnp.linalg.eigh(residuals.T @ noise / len(noise))
         gradient = residuals.mean(axis=0) @ basis
-        distance = gradient @ gradient / 2 + curvature @ curvature / 4 + 0 * elbo
+        distance = gradient @ gradient / 2 + curvature @ curvature / 4
+        distance = jnp.where(finite.any(), distance, jnp.nan)
         return Estimate(elbo, elbo, Direction(basis, gradient, curvature), distance)
 
     def share(self, inputs: Inputs, q: Q, noise: Array) -> Array:
@@ -118,11 +125,13 @@ class GaussianBlock(Block):
         spread = jnp.sum(jnp.linalg.solve(other.root, both) ** 2)
         return (spread - self.size) / 2 + other.log_det - eta.log_det
 
+    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
+        gaussian, noise = q[self.name], jax.random.normal(key, (self.size,))
+        log_q = (self.size - noise @ noise) / 2 - gaussian.entropy()
+        return Draw(
+            self.packing.unpack(gaussian.mean + gaussian.root @ noise), {}, log_q
+        )
 
-def batched(function: Callable[[Any], Any], xs: Any, batch: int) -> Any:
-    """Map over the leading axis, at most `batch` at a time, in one traced copy."""
-    length = len(jax.tree.leaves(xs)[0])
-    if length <= batch:
-        return jax.vmap(function)(xs)
-    batch = max(size for size in range(1, batch + 1) if length % size == 0)
-    return lax.map(function, xs, batch_size=batch if batch > 1 else None)
+    def separation(self, eta: Gaussian, other: Gaussian) -> float:
+        variance = sum(np.sum(np.square(g.root), axis=1) for g in (eta, other)) / 2
+        return float(np.max(np.abs(np.subtract(eta.mean, other.mean)) / variance**0.5))

@@ -36,6 +36,13 @@ class Table:
             self.notes + other.notes,
         )
 
+    def ordered(self, sites: list[str]) -> "Table":
+        """Sort the rows as the model has them."""
+        place = {site: index for index, site in enumerate(sites)}
+        latents = sorted(self.latents, key=lambda row: place[row.latent])
+        factors = sorted(self.factors, key=lambda row: place[row.factor])
+        return Table(tuple(latents), tuple(factors), self.notes)
+
     def __repr__(self) -> str:
         tables = [tabulate(rows, "keys") for rows in (self.latents, self.factors)]
         return "\n\n".join([*tables, *self.notes])

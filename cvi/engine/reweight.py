@@ -1,0 +1,191 @@
+"""Adaptive importance sampling of the outer latents, starting from q(θ)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import logsumexp, ndtri
+
+from cvi.engine.weights import SOUND_K, Weights, weigh
+from cvi.messages.batching import batch_size, batched
+from cvi.messages.block import Inputs, Q
+from cvi.messages.field import FIELD
+from cvi.messages.joint import OUTER, Joint
+from cvi.messages.probe import Probe, probe
+
+WORK = 5e8  # The effort of one round, unless the dimension calls for more.
+MAX_POINTS = 4096
+MAX_ROUNDS = 6
+FIELD_DRAWS = 4096  # In one round.
+MAX_DRAWN_FIELD = 3000  # A larger field is never held as draws.
+MAX_STORED = 4_000_000  # The numbers in one round's precision factors.
+
+
+class Proposal(NamedTuple):
+    """A Gaussian with its tails stretched: θ = mean + root · sinh(a ε) / a."""
+
+    mean: np.ndarray
+    root: np.ndarray
+    stretch: float
+
+    def sample(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        """Draw a Latin hypercube."""
+        size = len(self.mean)
+        strata = rng.permuted(np.tile(np.arange(n), (size, 1)), axis=1).T
+        noise = ndtri((strata + rng.uniform(0.01, 0.99, (n, size))) / n)
+        return self.mean + np.sinh(self.stretch * noise) / self.stretch @ self.root.T
+
+    def log_density(self, theta: np.ndarray) -> np.ndarray:
+        scaled = self.stretch * np.linalg.solve(self.root, (theta - self.mean).T).T
+        noise = np.arcsinh(scaled) / self.stretch
+        terms = noise**2 + np.log1p(scaled**2) + np.log(2 * np.pi)
+        return -terms.sum(axis=1) / 2 - np.linalg.slogdet(self.root)[1]
+
+    def refit(self, theta: np.ndarray, weights: Weights) -> "Proposal":
+        """Move towards the weighted moments, as far as the weights can be trusted."""
+        values = np.minimum(weights.values, 1 / np.sqrt(len(theta)))
+        values /= values.sum()
+        trust = 1 / (1 + 2 * len(self.mean) * np.sum(values**2))
+        white = np.linalg.solve(self.root, (theta - self.mean).T).T
+        centre = trust * values @ white
+        spread = (white - centre).T * values @ (white - centre)
+        covariance = trust * spread + (1 - trust) * np.eye(len(self.mean))
+        root = self.root @ np.linalg.cholesky(covariance)
+        return Proposal(self.mean + self.root @ centre, root, self.stretch)
+
+
+@dataclass(frozen=True)
+class Effort:
+    points: int  # Values of θ in one round.
+    passes: int  # Over the likelihood at each.
+    draws: int  # Of the field at each.
+    batch: int
+
+
+def effort(joint: Joint, inputs: Inputs) -> Effort:
+    size, (work, width), field = joint.outer.size, joint.cost, joint.field
+    likelihoods = field.likelihoods if field else ()
+    rows = sum(x.rows for x in likelihoods)
+    evaluations = sum(x.rows * len(x.rule[0]) for x in likelihoods)
+    work += 40 * evaluations + (inputs.layout[FIELD].cost / 4 if field else 0)
+    least = min(2 ** (4 + size), 1024)
+    points = power_of_two(np.clip(WORK / work, least, MAX_POINTS)) if size else 1
+    passes = int(np.clip(4 * WORK / (points * work), 1, 3)) if size else 1
+    draws = 0
+    if field and field.packing.size <= MAX_DRAWN_FIELD:
+        draws = max(FIELD_DRAWS // points, 1)
+        if not size:
+            draws = power_of_two(np.clip(WORK / (joint.cost.work + 1), 64, 1024))
+    width = max(width, 2 * evaluations, draws * rows // 4)
+    return Effort(points, passes, draws, min(points, power_of_two(batch_size(width))))
+
+
+def power_of_two(x: float) -> int:
+    return 2 ** int(np.log2(x))
+
+
+def compile_probe(joint: Joint) -> Callable[..., Probe]:
+    def probes(inputs: Inputs, q: Q, theta: Any, noise: Any, passes: Any) -> Probe:
+        return batched(
+            lambda x: probe(joint, inputs, q, *x, passes), (theta, noise), len(theta)
+        )
+
+    return jax.jit(probes)
+
+
+@dataclass
+class Sample:
+    """Probes of θ from a growing mixture of proposals, all of which count."""
+
+    joint: Joint
+    probe: Callable[..., Probe]
+    inputs: Inputs
+    q: Q
+    rng: np.random.Generator
+
+    def __post_init__(self) -> None:
+        self.effort = effort(self.joint, self.inputs)
+        self.proposals: list[Proposal] = []
+        self.theta = np.zeros((0, self.joint.outer.size))
+        self.batches: list[Probe] = []
+
+    def extend(self, proposal: Proposal) -> None:
+        points, passes, draws, batch = vars(self.effort).values()
+        theta = proposal.sample(self.rng, points)
+        width = self.joint.field.packing.size if self.joint.field else 0
+        for part in np.split(theta, points // batch):
+            noise = self.rng.standard_normal((batch, draws, width))
+            found = self.probe(self.inputs, self.q, part, noise, passes)
+            stored = (
+                sum(x.size for x in jax.tree.leaves(found.precision)) * points / batch
+            )
+            if draws and stored > MAX_STORED and self.joint.outer.size:
+                found = found._replace(precision=None)
+            self.batches.append(found)
+        self.proposals.append(proposal)
+        self.theta = np.concatenate([self.theta, theta])
+
+    def gather(self, part: Callable[[Probe], Any]) -> Any:
+        parts = jax.device_get([part(batch) for batch in self.batches])
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+
+    def log_proposal(self) -> np.ndarray:
+        densities = [proposal.log_density(self.theta) for proposal in self.proposals]
+        return logsumexp(densities, axis=0) - np.log(len(densities))
+
+    def weights(self, corrected: bool = True) -> Weights:
+        """Weights on θ from its bound, with the tilt's correction unless told not to."""
+        target = self.gather(lambda p: p.bound)
+        if corrected and self.batches[0].tilt:
+            target = target + self.gather(lambda p: p.tilt.gap)
+        return weigh(target - self.log_proposal())
+
+    def joint_weights(self) -> Weights | None:
+        """Weights on each draw of (θ, x), where they differ from those on θ."""
+        if self.batches[0].log_weights is None or not self.effort.draws:
+            return None
+        target = self.gather(lambda p: p.log_weights)
+        return weigh((target - self.log_proposal()[:, None]).ravel())
+
+    def gaussian(self) -> Proposal:
+        """q(θ) itself."""
+        if OUTER not in self.q:
+            return Proposal(np.zeros(0), np.zeros((0, 0)), 1.0)
+        return Proposal(
+            np.asarray(self.q[OUTER].mean), np.asarray(self.q[OUTER].root), 1e-6
+        )
+
+    def unweighted(self) -> Weights:
+        """The weights that make the sample one from q(θ)."""
+        return weigh(self.gaussian().log_density(self.theta) - self.log_proposal())
+
+    def elbo(self) -> float:
+        gain = self.gather(lambda p: p.bound) - self.gaussian().log_density(self.theta)
+        weights = self.unweighted().values * np.isfinite(gain)
+        return float(np.nan_to_num(gain, posinf=0, neginf=0) @ weights / weights.sum())
+
+    def adapt(self) -> None:
+        """Add rounds until the weights are sound and many, or show no sign of that."""
+        size, points = self.joint.outer.size, self.effort.points
+        proposal = self.gaussian()._replace(stretch=0.7 / max(size, 1) ** 0.25)
+        for done in range(1, MAX_ROUNDS + 1):
+            self.extend(proposal)
+            weights, joint = self.weights(), self.joint_weights()
+            if joint and (not size or (joint.ess > 0.05 * len(joint.values))):
+                wanted = joint.pareto_k < SOUND_K and joint.ess > 2000
+                if not size and (
+                    joint.ess > 0.98 * len(joint.values) or joint.ess < 20
+                ):
+                    return
+                if wanted and (weights.pareto_k < SOUND_K - 0.1):
+                    return
+            elif weights.pareto_k < SOUND_K - 0.1 and weights.ess > min(
+                0.6 * points, 1500
+            ):
+                return
+            if done >= 3 and size and weights.ess < 10:
+                return
+            if size:
+                proposal = proposal.refit(self.theta, weights)

@@ -1,0 +1,150 @@
+"""The main entry point."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm.auto import tqdm
+
+from cvi.engine.run import Climb, Search
+from cvi.graph.diagnose import diagnose
+from cvi.graph.reader import Reading, read
+from cvi.guide.posterior import generator
+from cvi.infer.conclude import conclude
+from cvi.infer.program import Program, prepare
+from cvi.messages.block import Inputs
+from cvi.plan.choose import Groups
+from cvi.plan.table import Table
+from cvi.results.fit import Fit, Source
+from cvi.results.verdict import VERDICTS
+
+CHEAP, COSTLY = 1e5, 3e6  # The work in one density, for many starts or for few.
+RETRY_SIZE = 200  # Up to here, a fragile field that failed is refitted without one.
+
+
+@dataclass(frozen=True)
+class CVI:
+    """Fit a NumPyro model by conjugate-computation variational inference.
+
+    Args:
+        model: An unmodified NumPyro model.
+        families: Exponential families to use for some latents, by site name.
+        blocks: Groups of latents to fit as independent blocks.
+        step_size: The largest step, in (0, 1]. Steps shrink below it as they need to.
+        max_steps: The most steps that each start may take.
+        num_starts: The number of starts. By default one where the optimum is unique,
+            otherwise several, and more if they disagree.
+        progress_bar: Whether to show progress.
+    """
+
+    model: Callable[..., Any]
+    _: KW_ONLY
+    families: Mapping[str, Any] | None = None
+    blocks: Groups = None
+    step_size: float | None = None
+    max_steps: int = 1000
+    num_starts: int | None = None
+    progress_bar: bool = True
+
+    def __post_init__(self) -> None:
+        if self.step_size is not None and not 0 < self.step_size <= 1:
+            raise ValueError(f"step_size must be in (0, 1], not {self.step_size}.")
+        for name in ("max_steps", "num_starts"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}.")
+
+    def run(self, rng_key: Array, *args: Any, **kwargs: Any) -> Fit:
+        """Fit the model called with `*args` and `**kwargs`, in float64."""
+        rng = generator(rng_key)
+        with jax.enable_x64(True):
+            reading = read(self.model, args, kwargs)
+            reading = replace(reading, data=jax.device_put(copies(reading.data)))
+            fit = self._fit(reading, (args, kwargs), rng, use_field=True)
+        if fit.diagnostics.verdict in ("doubtful", "bad"):
+            warnings.warn(str(fit.diagnostics), stacklevel=2)
+        return fit
+
+    def _fit(
+        self,
+        reading: Reading,
+        arguments: Any,
+        rng: np.random.Generator,
+        use_field: bool,
+    ) -> Fit:
+        program, inputs = prepare(reading, self.families or {}, self.blocks, use_field)
+        plan, field = program.plan, program.plan.joint.field
+        search = self._search(program, inputs, rng)
+        if not search.climbs:
+            fault, share = diagnose(plan.model, inputs.data, rng)
+            if field and share < 1:
+                return self._fit(reading, arguments, rng, use_field=False)
+            raise ValueError(fault or NO_START.format(list(plan.model.latents)))
+        source = Source(self.model, arguments, plan.model, inputs.data)
+        fit = conclude(program, search, source)
+        fragile = field and not all(x.predictor.log_concave for x in field.likelihoods)
+        if fragile and rank(fit) > 1 and field.packing.size <= RETRY_SIZE:
+            return min(
+                fit, self._fit(reading, arguments, rng, use_field=False), key=rank
+            )
+        return fit
+
+    def _search(
+        self, program: Program, inputs: Inputs, rng: np.random.Generator
+    ) -> Search:
+        plan, step_size = program.plan, float(self.step_size or 1)
+        one_step = plan.exact and not plan.model.params and step_size == 1
+        starts = self.num_starts or default_starts(program)
+        most = starts if self.num_starts or plan.unique else 3 * starts
+        with tqdm(desc="CVI", unit=" steps", disable=not self.progress_bar) as bar:
+
+            def report(start: int, climb: Climb) -> None:
+                text = f"start {start + 1}, ELBO {climb.elbos[-1]:.6g}"
+                bar.set_postfix_str(text, refresh=False)
+                bar.update()
+
+            search = Search(
+                program.blocks,
+                program.step,
+                inputs,
+                rng,
+                self.max_steps,
+                step_size,
+                one_step,
+                report,
+            )
+            search.run(starts, most)
+        return search
+
+
+NO_START = (
+    "No start gave {} a finite ELBO and gradient. Check that the priors are proper and "
+    "that the model's density is finite where they put their mass."
+)
+
+
+def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Table:
+    """Return the plan that `CVI(model).run` would follow, as a printable table."""
+    with jax.enable_x64(True):
+        reading = read(model, args, kwargs)
+        program, inputs = prepare(replace(reading, data=copies(reading.data)), {}, None)
+        return program.plan.table(inputs)
+
+
+def copies(data: Any) -> Any:
+    """JAX mistakes the type of a NumPy array that it has met in another precision."""
+    return [np.array(x) if isinstance(x, np.ndarray) else x for x in data]
+
+
+def rank(fit: Fit) -> int:
+    return VERDICTS.index(fit.diagnostics.verdict)
+
+
+def default_starts(program: Program) -> int:
+    if program.plan.unique:
+        return 1
+    work = program.plan.work
+    return 8 if work < CHEAP else 4 if work < COSTLY else 2

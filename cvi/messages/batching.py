@@ -1,0 +1,23 @@
+"""Map a function over many inputs in bounded memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+MEMORY = 2_000_000  # The numbers in one intermediate array of a batch.
+
+
+def batch_size(width: float) -> int:
+    """How many inputs to take at once if each makes arrays of `width` numbers."""
+    return max(1, int(MEMORY / max(width, 1)))
+
+
+def batched(function: Callable[[Any], Any], xs: Any, batch: int) -> Any:
+    """Map over the leading axis, at most `batch` at a time, in one traced copy."""
+    length = len(jax.tree.leaves(xs)[0])
+    if length <= batch:
+        return jax.vmap(function)(xs)
+    batch = max(size for size in range(1, batch + 1) if length % size == 0)
+    return lax.map(function, xs, batch_size=batch if batch > 1 else None)

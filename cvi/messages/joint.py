@@ -1,0 +1,144 @@
+"""Continuous latents with every dependence kept: q(θ, x) = q(θ) q(x | θ)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cvi.graph.cost import Cost, cost
+from cvi.graph.model import Factor, Model, Values
+from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.messages.field import FIELD, Field, Refit
+from cvi.messages.packing import Packing
+from cvi.messages.quadrature import Pseudo
+
+OUTER = "outer"
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """The outer latents θ and the field x; either may be empty."""
+
+    model: Model
+    outer: Packing
+    factors: tuple[Factor, ...]  # Those that the field does not touch.
+    field: Field | None
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.outer.names + (self.field.packing.names if self.field else ())
+
+    @cached_property
+    def cost(self) -> Cost:
+        """Of the model's density at one θ, with an allowance for solving the field."""
+        factors = self.model.factors_of(self.sites)
+        work, width = cost([factor.log_prob for factor in factors])
+        if self.field:
+            size = self.field.packing.size
+            # Small fields are dense; large ones have a few numbers for each latent.
+            width = max(4 * width, size * (size if size <= 500 else 20))
+            work += 20 * width
+        return Cost(work, width)
+
+    def outer_density(self, inputs: Inputs, q: Q, theta: Array) -> tuple[Values, Any]:
+        """The constrained values of θ, and the log density of the factors on θ alone."""
+        free = self.outer.unpack(theta)
+        values, log_jacobian = self.model.constrain(
+            free, inputs.data, q.get(PARAMS, {})
+        )
+        density = self.model.log_density(self.factors, inputs.data, values)
+        return values, density + log_jacobian
+
+    def search_density(self, inputs: Inputs, q: Q, theta: Array) -> Array:
+        """L(θ), the density that q(θ) is fitted to."""
+        values, density = self.outer_density(inputs, q, theta)
+        if self.field:
+            density += self.field.search_bound(inputs, values, q[FIELD])
+        return density
+
+
+@dataclass(frozen=True, eq=False)
+class FieldBlock(Block):
+    """The pseudo-observations, fitted at the centre of q(θ)."""
+
+    joint: Joint
+    field: Field
+    name = FIELD
+
+    @property
+    def tolerance(self) -> float:
+        # The centre never quite stands still.
+        return 1e-2 if self.joint.outer.size else 1e-5
+
+    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> list:
+        """Unit precisions, which make a flat prior proper."""
+        spread = 2.0 if attempt and not self.joint.outer.size else 0.0
+        return [
+            Pseudo(np.full(x.rows, spread * rng.normal()), np.ones(x.rows))
+            for x in self.field.likelihoods
+        ]
+
+    def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
+        centre = q[OUTER].mean if self.joint.outer.size else np.zeros(0)
+        values, density = self.joint.outer_density(inputs, q, centre)
+        refit = self.field.refit(inputs, values, q[FIELD])
+        direction = jax.tree.map(jnp.subtract, list(refit.targets), list(q[FIELD]))
+        share = refit.bound + density
+        if self.joint.outer.size:
+            pairs = zip(refit.excess, self.field.likelihoods, strict=True)
+            share = sum((e for e, x in pairs if not x.parametric), jnp.zeros(()))
+        length = distance(refit, q[FIELD], direction)
+        length = jnp.where(jnp.isfinite(refit.bound), length, jnp.nan)
+        return Estimate(refit.bound, share, direction, length)
+
+    def share(self, inputs: Inputs, q: Q, noise: None) -> Array:
+        return self.estimate(inputs, q, noise).share
+
+    def move(self, eta: list, direction: list, rate: Array) -> list:
+        return jax.tree.map(lambda x, change: x + rate * change, eta, direction)
+
+    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
+        values, _ = self.field.model.constrain(
+            earlier.free, inputs.data, q.get(PARAMS, {})
+        )
+        conditional = self.field.condition(inputs, values, q[FIELD])
+        offset = conditional.precision.correlate(
+            jax.random.normal(key, (conditional.precision.noise_size,))
+        )
+        x = conditional.mean + offset
+        # q(x | θ) is the surrogate's integrand over its integral.
+        log_q = self.field.gaussian_density(inputs.data, values, x)
+        for t, predictor in zip(q[FIELD], conditional.predictors, strict=True):
+            log_q += t.log_density(predictor(x)).sum()
+        log_q -= self.field.surrogate(inputs.data, values, q[FIELD], conditional)
+        return Draw(self.field.packing.unpack(x), {}, log_q)
+
+    def separation(self, eta: list, other: list) -> float:
+        if self.joint.outer.size:
+            return 0.0
+        squares = (
+            (a.shift - b.shift) ** 2 / (abs(a.precision) + abs(b.precision) + 1e-12)
+            for a, b in zip(eta, other, strict=True)
+        )
+        return float(np.sqrt(sum(map(np.sum, squares))))
+
+
+def distance(
+    refit: Refit, pseudo: Sequence[Pseudo], direction: Sequence[Pseudo]
+) -> Array:
+    """Half the squared Fisher norm of a step, with its covariance part bounded by row."""
+    q, total = refit.conditional, jnp.zeros(())
+    pulls = []
+    for t, change, f, a in zip(
+        pseudo, direction, refit.marginals, q.predictors, strict=True
+    ):
+        pulls.append(a.rows.rmatvec(change.shift - change.precision * f.mean))
+        size = jnp.abs(t.precision) + jnp.abs(t.precision + change.precision)
+        relative = jnp.abs(change.precision) / jnp.where(size > 0, size, 1.0)
+        total += jnp.sum(relative * jnp.abs(change.precision) * f.variance) / 2
+    return total + sum(pulls) @ q.precision.solve(sum(pulls)) / 2 if pulls else total

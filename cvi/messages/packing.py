@@ -1,0 +1,38 @@
+"""Several latents as one vector."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cvi.graph.model import Model
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The order and unconstrained shapes of the latents in a vector."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @classmethod
+    def of(cls, model: Model, names: Sequence[str]) -> "Packing":
+        return cls(
+            tuple((name, model.latents[name].free_shape or ()) for name in names)
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.shapes)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.shapes)
+
+    def unpack(self, vector: Any) -> dict[str, Any]:
+        """Split the last axis of a NumPy or JAX array by latent."""
+        parts, start = {}, 0
+        for name, shape in self.shapes:
+            end = start + math.prod(shape)
+            parts[name] = vector[..., start:end].reshape(vector.shape[:-1] + shape)
+            start = end
+        return parts

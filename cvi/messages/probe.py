@@ -1,0 +1,140 @@
+"""Weigh one θ against the true posterior, and q(x | θ) against the true likelihood.
+
+The posterior of the field is q(x | θ) exp(Σ δ), where δ = log likelihood − log t by row.
+Tilting each group of rows by its own δ shows how far q is off, and corrects it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cvi.graph.model import Values
+from cvi.messages.batching import batch_size, batched
+from cvi.messages.block import Inputs, Q
+from cvi.messages.field import FIELD, Field, Refit
+from cvi.messages.joint import Joint
+from cvi.messages.quadrature import Marginals, Pseudo
+
+
+class Tilt(NamedTuple):
+    gap: Array  # log p(y | θ) less the bound.
+    shift: Array  # Of the field's mean.
+    mean_error: Array  # The largest move of a predictor's mean, in its sds.
+    sd_error: Array  # The largest |log| of a tilted sd over q's.
+
+
+class Probe(NamedTuple):
+    values: Values  # The outer latents, constrained.
+    bound: Array  # L(θ).
+    mean: Any = None
+    precision: Any = None
+    draws: Any = None  # Of the field, with the two below.
+    log_weights: Any = None  # log p − log q(x | θ).
+    tilt: Tilt | None = None
+
+
+def probe(
+    joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array, passes: Array
+) -> Probe:
+    """Probe θ, after `passes` − 1 updates of its own pseudo-observations."""
+    values, density = joint.outer_density(inputs, q, theta)
+    outer, field = {name: values[name] for name in joint.outer.names}, joint.field
+    if not field:
+        return Probe(outer, density)
+    pseudo, refit = refine(field, inputs, values, q[FIELD], passes)
+    mean, precision, predictors = refit.conditional
+    draws = mean + jax.vmap(precision.correlate)(noise)
+    result = Probe(outer, density + refit.bound, mean, precision, draws)
+    if not field.likelihoods:
+        return result
+
+    def mismatch(x: Array) -> Array:
+        parts = zip(field.likelihoods, pseudo, predictors, strict=True)
+        return sum(
+            jnp.sum(likelihood.bind(inputs.data, values)(a(x)) - t.log_density(a(x)))
+            for likelihood, t, a in parts
+        )
+
+    batch = batch_size(sum(x.rows for x in field.likelihoods) / 4)
+    mismatches = batched(mismatch, draws, batch) if len(noise) else jnp.zeros(0)
+    log_weights = result.bound + mismatches - sum(refit.excess)
+    return result._replace(
+        log_weights=log_weights, tilt=tilt(field, inputs, values, pseudo, refit)
+    )
+
+
+def refine(
+    field: Field,
+    inputs: Inputs,
+    values: Values,
+    pseudo: Sequence[Pseudo],
+    passes: Array,
+) -> tuple[Sequence[Pseudo], Refit]:
+    """Update the pseudo-observations at one θ, keeping those with the best bound."""
+    refit = jax.jit(lambda pseudo: field.refit(inputs, values, pseudo))
+    if not pseudo:
+        return pseudo, refit(pseudo)
+
+    def improve(index: Array, carry: tuple) -> tuple:
+        trial, best = carry
+        found = refit(trial)
+        better = (index == 0) | (found.bound > best[1].bound) | jnp.isnan(best[1].bound)
+        best = jax.tree.map(lambda a, b: jnp.where(better, a, b), (trial, found), best)
+        halfway = jax.tree.map(lambda a, b: (a + b) / 2, trial, best[0])
+        following = jax.tree.map(
+            lambda a, b: jnp.where(better, a, b), found.targets, halfway
+        )
+        # Negative precisions fitted at another θ can make q(x | θ) improper at this one.
+        proper = [
+            Pseudo(t.shift * (t.precision > 0), jnp.maximum(t.precision, 0))
+            for t in trial
+        ]
+        lost = jnp.isnan(best[1].bound)
+        return jax.tree.map(lambda a, b: jnp.where(lost, a, b), proper, following), best
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(refit, pseudo))
+    return lax.fori_loop(0, passes, improve, (pseudo, (pseudo, blank)))[1]
+
+
+def tilt(
+    field: Field, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo], refit: Refit
+) -> Tilt:
+    """Tilt by quadrature, with the rows of a group moving together."""
+    q, gaps, pulls, mean_errors, sd_errors = refit.conditional, [], [], [], []
+    parts = zip(field.likelihoods, pseudo, refit.marginals, q.predictors, strict=True)
+    for likelihood, t, f, predictor in parts:
+        nodes, weights = likelihood.rule
+        log_likelihood = likelihood.bind(inputs.data, values)
+        grouping = inputs.layout[FIELD].groups(predictor.rows)
+        group, sign, count = grouping or (None, 1.0, 0)
+        signed = Marginals(sign * f.mean, f.variance)
+
+        def mismatch(
+            x: Array, t: Pseudo = t, sign: Any = sign, ll: Any = log_likelihood
+        ) -> Any:
+            function = lambda f: ll(f) - t.log_density(f)  # noqa: E731
+            return jax.jvp(function, (sign * x,), (jnp.ones_like(x),))
+
+        delta, slope = likelihood.at_nodes(mismatch, signed)
+        delta -= weights @ delta
+        if group is not None:
+            # The last group holds rows outside the core, which do not move together.
+            delta = jax.ops.segment_sum(delta.T, group, count).T.at[:, -1].set(0.0)
+        log_tilted = delta + np.log(weights)[:, None]
+        gap = jax.nn.logsumexp(log_tilted, axis=0)
+        tilted = jnp.exp(log_tilted - gap)
+        mean = nodes @ tilted
+        by_row = tilted if group is None else tilted[:, group]
+        gaps.append(gap.sum())
+        pulls.append(predictor.rows.rmatvec(jnp.sum(by_row * slope, axis=0)))
+        mean_errors.append(jnp.max(jnp.abs(mean)))
+        sd_errors.append(jnp.max(jnp.abs(jnp.log(nodes**2 @ tilted - mean**2))) / 2)
+    # Stein's identity: the posterior mean is μ + Σ Aᵀ E[δ′].
+    shift = q.precision.solve(sum(pulls))
+    return Tilt(
+        sum(gaps), shift, jnp.max(jnp.stack(mean_errors)), jnp.max(jnp.stack(sd_errors))
+    )

@@ -1,0 +1,100 @@
+"""Gauss-Hermite expectations of a likelihood whose rows each have one predictor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cvi.graph.expression import ancestry
+from cvi.graph.model import Data, Factor, Model, Values
+from cvi.graph.predictor import Predictor
+from cvi.messages.batching import batch_size, batched
+
+EVALUATIONS = 200_000  # Rows times nodes, as long as that leaves MIN_NODES.
+MIN_NODES, MAX_NODES = 8, 96
+
+LogLikelihood = Callable[[Array], Array]  # From predictors to log densities, by row.
+
+
+class Pseudo(NamedTuple):
+    """Gaussian pseudo-observations t(f) = exp(shift · f − ½ precision · f²)."""
+
+    shift: Array
+    precision: Array
+
+    def log_density(self, f: Array) -> Array:
+        return (self.shift - self.precision * f / 2) * f
+
+
+class Marginals(NamedTuple):
+    """The Gaussian distribution of each row's predictor."""
+
+    mean: Array
+    variance: Array
+
+    def at(self, node: Array) -> Array:
+        # The floor keeps the derivative finite where a row has no latent in it.
+        floor = jnp.finfo(self.variance.dtype).eps
+        return self.mean + node * jnp.sqrt(jnp.maximum(self.variance, floor))
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood:
+    """A factor that sees the field through one predictor per row."""
+
+    model: Model
+    factor: Factor
+    predictor: Predictor
+
+    @property
+    def rows(self) -> int:
+        return self.predictor.node.size
+
+    @cached_property
+    def parametric(self) -> bool:
+        """Whether it depends on an unknown other than through its predictor."""
+        node = self.predictor.node
+        equations = ancestry([self.factor.log_prob], {node})
+        inputs = (x for e in equations for x in e.inputs if x is not node)
+        return any(x.unknowns and not x.equation for x in inputs)
+
+    @cached_property
+    def rule(self) -> tuple[np.ndarray, np.ndarray]:
+        """Nodes and weights; an even number, as gradients can be wrong at zero."""
+        count = np.clip(EVALUATIONS // self.factor.log_prob.size, MIN_NODES, MAX_NODES)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(count // 2 * 2)
+        keep = weights > 1e-12 * weights.max()
+        return nodes[keep], weights[keep] / weights[keep].sum()
+
+    def bind(self, data: Data, values: Values) -> LogLikelihood:
+        def log_likelihood(f: Array) -> Array:
+            replace = {self.predictor.node: f.reshape(self.predictor.node.shape)}
+            rows = self.model.evaluate(self.factor.log_prob, data, values, replace)
+            return self.predictor.collect(rows).ravel()
+
+        return log_likelihood
+
+    def at_nodes(self, function: Callable[[Array], Array], f: Marginals) -> Array:
+        """Evaluate a function of the predictors at every node."""
+        batch = batch_size(self.factor.log_prob.size / 2)
+        return batched(
+            lambda node: function(f.at(node)), jnp.array(self.rule[0]), batch
+        )
+
+    def expectation(self, log_likelihood: LogLikelihood, f: Marginals) -> Array:
+        return self.rule[1] @ self.at_nodes(lambda x: log_likelihood(x).sum(), f)
+
+    def message(
+        self, log_likelihood: LogLikelihood, f: Marginals
+    ) -> tuple[Array, Pseudo]:
+        """E[log likelihood], and its gradient in (E f, E f²) as pseudo-observations."""
+        value, slope = jax.value_and_grad(self.expectation, argnums=1)(
+            log_likelihood, f
+        )
+        precision = -2 * slope.variance
+        return value, Pseudo(slope.mean + precision * f.mean, precision)

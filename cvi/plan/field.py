@@ -1,0 +1,106 @@
+"""Find the Gaussian field among a model's latents, and its precision structure."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import ImproperUniform, constraints
+
+from cvi import linalg
+from cvi.graph.affine import is_affine
+from cvi.graph.jacobian import TooLarge
+from cvi.graph.model import Data, Factor, Latent, Model
+from cvi.graph.predictor import find_predictor
+from cvi.messages.field import Field
+from cvi.messages.packing import Packing
+from cvi.messages.quadrature import Likelihood
+
+# A likelihood that may not be log-concave makes pseudo-observations fragile, so it must
+# bring at least this many latents into the field.
+WORTH_THE_RISK = 6
+
+
+def base_support(latent: Latent) -> Any:
+    support = latent.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def is_candidate(model: Model, latent: Latent) -> bool:
+    """Whether a latent lives in a linear space, under a Gaussian or flat prior."""
+    prior, support = model.factors[latent.name], base_support(latent)
+    linear = isinstance(support, type(constraints.real) | constraints.zero_sum)
+    return linear and (prior.kind is ImproperUniform or "residual" in prior.terms)
+
+
+def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
+    """Whether a factor's log density is quadratic in the named latents."""
+    if "residual" not in factor.terms:
+        return False
+    fixed = [factor.terms["precision"], *filter(None, [factor.weight])]
+    free = all(node.unknowns.isdisjoint(names) for node in fixed)
+    return free and is_affine(factor.terms["residual"], names)
+
+
+def as_field(model: Model, names: Sequence[str], concave: bool) -> Field | None:
+    """The field of these latents, if every factor on them allows it."""
+    gaussian, likelihoods, members = [], [], frozenset(names)
+    for factor in model.factors_of(names):
+        if is_gaussian(factor, members):
+            gaussian.append(factor)
+        elif (
+            found := find_predictor(factor, members)
+        ) and found.log_concave >= concave:
+            likelihoods.append(Likelihood(model, factor, found))
+        else:
+            return None
+    if not gaussian and not likelihoods:
+        return None
+    return Field(model, Packing.of(model, names), tuple(gaussian), tuple(likelihoods))
+
+
+def grow(model: Model, names: Sequence[str], concave: bool) -> Field | None:
+    """Add candidates, largest first, for as long as they make a field."""
+    candidates = [name for name in names if is_candidate(model, model.latents[name])]
+    field, chosen = None, []
+    for name in sorted(candidates, key=lambda name: -model.latents[name].node.size):
+        members = [other for other in names if other in (*chosen, name)]
+        if larger := as_field(model, members, concave):
+            field, chosen = larger, members
+    return field
+
+
+def find_field(model: Model, names: Sequence[str]) -> Field | None:
+    safe, wide = grow(model, names, concave=True), grow(model, names, concave=False)
+    sizes = [field.packing.size if field else 0 for field in (safe, wide)]
+    return wide if sizes[1] - sizes[0] >= WORTH_THE_RISK else safe
+
+
+def structure_finder(field: Field) -> Callable[[Data], linalg.Structure | None]:
+    """Make a function that chooses the field's structure; None if none is affordable."""
+    model, size = field.model, field.packing.size
+    factors = [*field.gaussian, *(x.factor for x in field.likelihoods)]
+    columns: list[tuple[int, ...]] = []
+
+    @jax.jit
+    def indices(data: Data) -> list[Any]:
+        nodes = {name: latent.node for name, latent in model.latents.items()}
+        nodes |= {name: param.nodes for name, param in model.params.items()}
+        values = jax.tree.map(lambda x: np.ones(x.shape, x.aval.dtype), nodes)
+        maps = field.affine_maps(data, values)
+        columns[:] = [a.rows.columns for a in maps]
+        return [a.rows.index for a in maps]
+
+    def find(data: Data) -> linalg.Structure | None:
+        if size <= linalg.SMALL:
+            return linalg.Dense(size)
+        try:
+            found = jax.device_get(indices(data))
+        except TooLarge:
+            return None
+        terms = zip(columns, found, [not f.observed for f in factors], strict=True)
+        return linalg.choose_structure([linalg.Pattern(*term) for term in terms], size)
+
+    return find

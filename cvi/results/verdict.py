@@ -1,0 +1,130 @@
+"""The verdict on a fit: how far to trust it, why, and what to do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cvi.engine.weights import SOUND_K, Evidence
+
+VERDICTS = ("exact", "good", "doubtful", "bad")
+HOPELESS_K = 1.0
+ENOUGH_ESS = 100
+TOLERATED_BIAS, GROSS_BIAS = 0.15, 0.5
+USE_NUTS = "Check it with NUTS, which `Fit.to_nuts` starts from this fit."
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """`verdict` is "exact", "good", "doubtful" or "bad".
+
+    `pareto_k` and `ess` describe the importance weights that tested or corrected the
+    fit; an exact fit has none, and reports 0 and infinity.
+    """
+
+    verdict: str
+    reason: str
+    remedy: str
+    pareto_k: float
+    ess: float
+
+    def __str__(self) -> str:
+        return f"Verdict: {self.verdict}. {self.reason} {self.remedy}".strip()
+
+
+class Course(NamedTuple):
+    """How the optimisation went."""
+
+    exact: bool
+    converged: bool
+    interrupted: bool
+    runaway: tuple[str, ...]  # Latents whose q grew without bound.
+    starts: int
+    rivals: int  # Starts that found another optimum of comparable ELBO.
+    losers: int  # Starts that found a much lower one.
+    confirmed: bool  # Whether the kept optimum is unique or was found twice.
+
+
+class Finding(NamedTuple):
+    verdict: str
+    reason: str
+    remedy: str = ""
+
+
+def judge(course: Course, evidence: Sequence[Evidence]) -> Diagnostics:
+    k = max((item.pareto_k for item in evidence), default=0.0)
+    ess = min((item.ess for item in evidence), default=float("inf"))
+    findings = [*of_course(course), *(f for item in evidence for f in of_weights(item))]
+    if findings:
+        worst = max(findings, key=lambda finding: VERDICTS.index(finding.verdict))
+        reason = " ".join(finding.reason for finding in findings)
+        return Diagnostics(worst.verdict, reason, worst.remedy, k, ess)
+    if course.exact:
+        reason = "The model is conjugate, so this is its posterior."
+        return Diagnostics("exact", reason, "", 0.0, float("inf"))
+    reason = (
+        "The fit converged, and its importance weights against the true posterior are "
+        f"sound (Pareto k {k:.2f}, {ess:.0f} effective draws)."
+    )
+    if course.losers:
+        reason += f" {course.losers} of {course.starts} starts ended far lower."
+    return Diagnostics("good", reason, "", k, ess)
+
+
+def of_course(course: Course) -> Iterator[Finding]:
+    if course.runaway:
+        yield Finding(
+            "bad",
+            f"The spread of {names(course.runaway)} grew without bound, so the "
+            "posterior is probably improper.",
+            "Give those latents a proper prior, or remove what the data cannot identify.",
+        )
+    elif not course.converged:
+        cause = "was interrupted" if course.interrupted else "ran out of steps"
+        yield Finding(
+            "bad",
+            f"The fit {cause} before it converged.",
+            "Raise max_steps, or go on from here with CVI(model, init=fit).",
+        )
+    elif course.rivals:
+        yield Finding(
+            "doubtful",
+            f"{course.rivals} of {course.starts} starts found another optimum that is "
+            "nearly as good, so the posterior has several modes and this fit covers one.",
+            "Identify the model with an ordering or sign constraint, or tighter priors.",
+        )
+    elif not course.confirmed:
+        yield Finding(
+            "doubtful",
+            f"Only one of {course.starts} starts found this optimum, so there may be "
+            "a better one.",
+            "Raise num_starts.",
+        )
+
+
+def of_weights(evidence: Evidence) -> Iterator[Finding]:
+    k, ess, bias, sites = evidence.pareto_k, evidence.ess, evidence.bias, evidence.sites
+    if not (k < SOUND_K and evidence.enough):
+        cut = ", whose dependences the plan cuts," if evidence.cut else ""
+        # Mean field over many latents fails this test even where its means are right.
+        hopeless = not k < HOPELESS_K and ess < ENOUGH_ESS and not evidence.cut
+        yield Finding(
+            "bad" if hopeless else "doubtful",
+            f"The importance weights on {names(sites)}{cut} are unsound (Pareto k "
+            f"{k:.2f}, {ess:.0f} effective draws), so the spread may be too narrow.",
+            USE_NUTS,
+        )
+    elif not bias < TOLERATED_BIAS:
+        cause = (
+            "the plan cuts dependences that matter"
+            if evidence.cut
+            else "too few rows inform each latent for a Gaussian field to fit"
+        )
+        yield Finding(
+            "doubtful" if bias < GROSS_BIAS else "bad",
+            f"The fit of {names(sites)} may be biased by {bias:.2f} sd: {cause}.",
+            USE_NUTS,
+        )
+
+
+def names(sites: Sequence[str]) -> str:
+    return ", ".join(map(repr, sites[:6])) + " and others" * (len(sites) > 6)
