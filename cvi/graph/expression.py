@@ -1,12 +1,13 @@
 """A traced computation as a graph whose every value can be read or replaced."""
 
 import itertools
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 _clock = itertools.count()
@@ -27,7 +28,7 @@ class Node:
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
 
 @dataclass(eq=False, repr=False)
@@ -49,12 +50,21 @@ class Equation:
 
     def __call__(self, *values: Any) -> Sequence[Any]:
         primitive = self.source.primitive
+        if self.name == "custom_vjp_call":  # Its Python rules may index by a tracer.
+            values = tuple(map(jnp.asarray, values))
         result = primitive.bind(*values, **primitive.get_bind_params(self.params))
         return result if primitive.multiple_results else [result]
 
 
+# Builds the results of an equation in its own way, or declines with None.
+Rewrite = Callable[[JaxprEqn, Sequence[Node]], Sequence[Node] | None]
+
+
 def splice(
-    closed: ClosedJaxpr, inputs: Sequence[Node], captured: Sequence[Node] | None = None
+    closed: ClosedJaxpr,
+    inputs: Sequence[Node],
+    captured: Sequence[Node] | None = None,
+    rewrite: Rewrite | None = None,
 ) -> list[Node]:
     """Apply a jaxpr to nodes, with nested `jit` calls inlined.
 
@@ -73,15 +83,19 @@ def splice(
         return nodes[atom]
 
     for source in jaxpr.eqns:
-        outputs = apply(source, [read(atom) for atom in source.invars])
+        outputs = apply(source, [read(atom) for atom in source.invars], rewrite)
         nodes.update(zip(source.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def apply(source: JaxprEqn, inputs: Sequence[Node]) -> Sequence[Node]:
+def apply(
+    source: JaxprEqn, inputs: Sequence[Node], rewrite: Rewrite | None = None
+) -> Sequence[Node]:
     """Add one jaxpr equation to the graph and return its results."""
     if source.primitive.name == "jit":
-        return splice(source.params["jaxpr"], inputs)
+        return splice(source.params["jaxpr"], inputs, rewrite=rewrite)
+    if rewrite and (results := rewrite(source, inputs)) is not None:
+        return results
     equation = Equation(source, tuple(inputs))
     unknowns = frozenset().union(*(node.unknowns for node in inputs))
     equation.outputs = tuple(Node(v.aval, unknowns, equation) for v in source.outvars)
