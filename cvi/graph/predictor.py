@@ -138,6 +138,8 @@ def place(eqn: JaxprEqn, axis: int) -> int:
                     return new
         case "slice" | "dynamic_slice" if after[axis] == before[axis]:
             return axis
+        case "bitcast_convert_type" if after == before:
+            return axis
         case "pad" if not any(params["padding_config"][axis]):
             return axis
         case "rev" if axis not in params["dimensions"]:
