@@ -1,7 +1,9 @@
 """Conjugate-computation variational inference for NumPyro."""
 
 from cvi import families
+from cvi.infer.autoguide import AutoCVI
 from cvi.infer.cvi import CVI, explain
+from cvi.infer.optimizer import NaturalGradient
 from cvi.results.fit import Fit
 
-__all__ = ["CVI", "Fit", "explain", "families"]
+__all__ = ["CVI", "AutoCVI", "Fit", "NaturalGradient", "explain", "families"]

@@ -79,6 +79,7 @@ class Model:
     params: Mapping[str, Param]
     factors: Mapping[str, Factor]
     deterministic: Mapping[str, Node]
+    subsamples: Mapping[str, int]  # Batch sizes by plate; the sites hold every row.
 
     def evaluate(
         self,

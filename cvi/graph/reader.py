@@ -33,7 +33,7 @@ class whole_plates(Messenger):
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "plate":
-            size = msg["args"][0]
+            size, msg["subsample_size"] = msg["args"]
             msg["args"], msg["value"] = (size, None), jnp.arange(size)
 
 
@@ -90,12 +90,19 @@ def read_with(
     model: Callable[..., Any], arrays: list[Any], merge: Callable[[Any], Arguments]
 ) -> Reading:
     """Trace twice: for the shapes of the unknowns, then with them as inputs."""
-    layout: dict[str, dict[str, Any]] = {"latents": {}, "factors": {}, "order": {}}
+    layout: dict[str, dict[str, Any]] = {
+        "latents": {},
+        "factors": {},
+        "order": {},
+        "subsamples": {},
+    }
 
     def discover(arrays: list[Any]) -> tuple[dict, dict]:
         trace = run(model, merge(arrays), placeholder)
         latents = {n: s["value"] for n, s in trace.items() if is_latent(s)}
-        return latents, {n: s["value"] for n, s in trace.items() if s["type"] == "param"}
+        return latents, {
+            n: s["value"] for n, s in trace.items() if s["type"] == "param"
+        }
 
     def everything(arrays: list[Any], unknowns: dict[str, Any]) -> dict[str, Any]:
         def value_of(site: Site) -> Any:
@@ -122,7 +129,9 @@ def read_with(
             more, values = open_up(first, given)
             captured += more
             _, initial = jax.tree.structure((latents, params)).unflatten(values)
-        return assemble(given + captured, nodes, initial, tree.unflatten(results), layout)
+        return assemble(
+            given + captured, nodes, initial, tree.unflatten(results), layout
+        )
 
     key = (tree, repr(layout), tuple(structure(jaxpr.jaxpr) for jaxpr in closed))
     return Reading(data, key, build)
@@ -145,6 +154,8 @@ def outputs(trace: Trace, layout: dict) -> dict[str, Any]:
         layout["order"][name] = site["type"]
         if site["type"] == "deterministic":
             found["deterministic"][name] = jax.tree.map(jnp.asarray, site["value"])
+        elif site["type"] == "plate" and site.get("subsample_size") is not None:
+            layout["subsamples"][name] = site["subsample_size"]
         elif site["type"] == "param":
             found["supports"][name] = site["kwargs"].get("constraint", constraints.real)
         elif site["type"] == "sample":
@@ -174,10 +185,14 @@ def assemble(
     supports, order = found["supports"], layout["order"]
     return Model(
         tuple(data),
-        {n: Latent(n, unknowns[n], supports[n], *s) for n, s in layout["latents"].items()},
+        {
+            n: Latent(n, unknowns[n], supports[n], *s)
+            for n, s in layout["latents"].items()
+        },
         {n: Param(n, unknowns[n], x, supports[n]) for n, x in initial.items()},
         {n: Factor(n, *s, **found["factors"][n]) for n, s in layout["factors"].items()},
         {n: found["deterministic"][n] for n in order if order[n] == "deterministic"},
+        layout["subsamples"],
     )
 
 

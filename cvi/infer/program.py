@@ -26,13 +26,9 @@ class Program:
 programs: OrderedDict[Hashable, Program] = OrderedDict()
 
 
-def prepare(
-    reading: Reading,
-    families: Mapping[str, Any],
-    groups: Groups,
-    use_field: bool = True,
-) -> tuple[Program, Inputs]:
-    """Plan a model, without its field if the data make that too costly."""
+def lookup(
+    reading: Reading, families: Mapping[str, Any], groups: Groups, use_field: bool
+) -> Program:
     choices = tuple(families.items()), tuple(map(tuple, groups or ())), use_field
     key = (reading.fingerprint, choices)
     program = programs.pop(key, None)
@@ -45,6 +41,17 @@ def prepare(
     programs[key] = program
     if len(programs) > KEPT:
         programs.popitem(last=False)
+    return program
+
+
+def prepare(
+    reading: Reading,
+    families: Mapping[str, Any],
+    groups: Groups,
+    use_field: bool = True,
+) -> tuple[Program, Inputs]:
+    """Plan a model, without its field if the data make that too costly."""
+    program = lookup(reading, families, groups, use_field)
     if inputs := program.plan.inputs(reading.data):
         return program, inputs
     return prepare(reading, families, groups, use_field=False)

@@ -1,0 +1,269 @@
+"""CVI as a guide for stock SVI."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro.infer.autoguide import AutoGuide
+
+from cvi.engine.step import init, step
+from cvi.graph.model import Data, Model, Values
+from cvi.graph.reader import read
+from cvi.guide.posterior import generator
+from cvi.infer.optimizer import Natural
+from cvi.infer.program import Program, lookup, prepare
+from cvi.messages.batching import batch_size, batched
+from cvi.messages.block import PARAMS, Draw, Inputs, Q
+from cvi.plan.choose import Groups, Plan
+
+QUANTILE_DRAWS = (1000, 40_000)  # The fewest and the most.
+QUANTILE_WORK = 2e9
+
+
+class AutoCVI(AutoGuide):
+    """A guide with the plan of `CVI`, for `SVI` with `NaturalGradient`.
+
+    It has one start, and no reweighting or verdict. See `CVI` for the options.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        prefix: str = "auto",
+        families: Mapping[str, Any] | None = None,
+        blocks: Groups = None,
+    ) -> None:
+        super().__init__(model, prefix=prefix)
+        self._choices = (families or {}, blocks)
+        self._name = f"{prefix}_cvi"
+        self._fitted: tuple[Program, Inputs] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        natural: Any = numpyro.param(self._name, partial(self._start, args, kwargs))
+        predicting = numpyro.get_mask() is False
+        plan, inputs = (
+            self._trained(natural) if predicting else self._read(args, kwargs)
+        )
+        params = declare_params(plan.model, inputs.data)
+        current, params = lax.stop_gradient((natural, params))
+        q = {**current.state.q, PARAMS: params}
+        values, log_q = draw(plan, inputs, q, numpyro.prng_key())
+        if not predicting:
+            carrier = (
+                carry(natural, change(plan, inputs, current, params))
+                if natural.step_size
+                else refuse(natural)
+            )
+            numpyro.factor(f"_{self._name}", log_q + carrier)
+        return emit(plan.model, values)
+
+    def sample_posterior(
+        self,
+        rng_key: Array,
+        params: dict[str, Any],
+        *args: Any,
+        sample_shape: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> dict[str, Array]:
+        """Draw latents and deterministic sites; arguments default to those of `init`."""
+        plan, inputs = self._trained(params[self._name], args, kwargs)
+        fitted = {name: params[name] for name in plan.model.params}
+        q = {**params[self._name].state.q, PARAMS: fitted}
+        keys = jax.random.split(rng_key, int(np.prod(sample_shape)))
+        draws = draw_many(plan, inputs, q, keys)
+        return jax.tree.map(lambda x: x.reshape((*sample_shape, *x.shape[1:])), draws)
+
+    def median(self, params: dict[str, Any]) -> dict[str, Array]:
+        """Estimate each site's median from draws."""
+        return self.quantiles(params, 0.5)
+
+    def quantiles(self, params: dict[str, Any], quantiles: Any) -> dict[str, Array]:
+        """Estimate each site's quantiles, along a new first axis, from draws."""
+        plan, _ = self._trained(params[self._name])
+        count = int(np.clip(QUANTILE_WORK / plan.work, *QUANTILE_DRAWS))
+        draws = self.sample_posterior(jax.random.key(0), params, sample_shape=(count,))
+        return jax.tree.map(
+            lambda x: jnp.quantile(x, jnp.asarray(quantiles), axis=0), draws
+        )
+
+    def _start(self, args: tuple, kwargs: dict, key: Array) -> Natural:
+        """Plan the model; NumPyro calls this only when the parameter has no value."""
+        with jax.ensure_compile_time_eval():
+            rng = generator(key)
+        self._fitted = program, inputs = prepare(
+            read(self.model, args, kwargs), *self._choices
+        )
+        blocks = program.plan.blocks
+        state = init(
+            blocks, {block.name: block.start(inputs, rng, 0) for block in blocks}
+        )
+        natural = Natural(state, rng.integers(2**20), checksum(inputs.data))
+        return jax.tree.map(lambda x: jnp.array(x, float), natural)
+
+    def _setup(self) -> tuple[Program, Inputs]:
+        if self._fitted is None:
+            raise RuntimeError(
+                "This AutoCVI has not seen its model yet: call SVI.init."
+            )
+        return self._fitted
+
+    def _read(self, args: tuple, kwargs: dict) -> tuple[Plan, Inputs]:
+        """Read the model again, on data that may be new or traced."""
+        (program, inputs), reading = self._setup(), read(self.model, args, kwargs)
+        plan = lookup(reading, *self._choices, bool(program.plan.joint.field)).plan
+        for name, factor in program.plan.model.factors.items():
+            now = plan.model.factors.get(name)
+            if not now or now.log_prob.shape != factor.log_prob.shape:
+                raise ValueError(
+                    f"Site {name!r} had {factor.log_prob.shape} rows in SVI.init, and has "
+                    "others now. AutoCVI needs data of one shape: call SVI.init again."
+                )
+        return plan, Inputs(reading.data, inputs.layout)
+
+    def _trained(
+        self, natural: Natural, args: tuple = (), kwargs: Any = None
+    ) -> tuple[Plan, Inputs]:
+        """The plan with the data of the last step, from which a field is computed."""
+        program, inputs = self._setup()
+        if not program.plan.joint.field or matches(natural, inputs.data):
+            return program.plan, inputs
+        if (args or kwargs) and matches(
+            natural, (found := self._read(args, kwargs))[1].data
+        ):
+            return found
+        raise ValueError(
+            "These parameters were last updated on other data than SVI.init saw. Pass "
+            "those data to sample_posterior, or call SVI.init with them."
+        )
+
+
+def checksum(data: Data) -> Array:
+    arrays = [
+        jnp.nan_to_num(jnp.array(x, float), posinf=0, neginf=0)
+        for x in data
+        if jnp.ndim(x)
+    ]
+    return jnp.array(
+        [(jnp.abs(x).mean(), jnp.maximum(x, 0).mean()) for x in arrays if x.size]
+    ).ravel()
+
+
+def matches(natural: Natural, data: Data) -> bool:
+    if isinstance(natural.witness, jax.core.Tracer):
+        return True
+    with jax.ensure_compile_time_eval():
+        now = checksum(data)
+    return now.shape == natural.witness.shape and np.allclose(
+        now, natural.witness, rtol=1e-4
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def change(plan: Plan, inputs: Inputs, natural: Natural, params: Values) -> Natural:
+    """The parameter less its value after one step."""
+    keys = jax.random.split(
+        jax.random.key(natural.clock.round().astype(int)), len(plan.blocks)
+    )
+    state = natural.state._replace(q={**natural.state.q, PARAMS: params})
+    state, _ = step(plan.blocks, inputs, state, keys, natural.step_size)
+    state = state._replace(q={name: state.q[name] for name in natural.state.q})
+    after = Natural(state, natural.clock + 1, checksum(inputs.data), natural.step_size)
+    return jax.tree.map(jnp.subtract, natural, after)
+
+
+@jax.custom_jvp
+def carry(natural: Natural, gradient: Natural) -> Array:
+    """Zero, with the given gradient."""
+    return jnp.zeros(())
+
+
+@carry.defjvp
+def carry_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    products = jax.tree.map(jnp.vdot, primals[1], tangents[0])
+    return jnp.zeros(()), sum(jax.tree.leaves(products), jnp.zeros(()))
+
+
+@jax.custom_jvp
+def refuse(natural: Natural) -> Array:
+    """Zero, with no gradient to be had."""
+    return jnp.zeros(())
+
+
+@refuse.defjvp
+def refuse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    raise ValueError(
+        "AutoCVI's gradient is a natural-gradient step, which another optimizer would "
+        "distort. Use SVI(model, guide, cvi.NaturalGradient(), loss)."
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def draw(
+    plan: Plan, inputs: Inputs, q: Q, key: Array
+) -> tuple[dict[str, Array], Array]:
+    """Draw constrained values, and their log density under q."""
+    total = Draw({}, {}, 0.0)
+    # The field comes before the outer latents in a sweep, and after them in a draw.
+    for block, subkey in zip(
+        plan.blocks[::-1], jax.random.split(key, len(plan.blocks)), strict=True
+    ):
+        free, values, log_q = block.sample(inputs, q, subkey, total)
+        total = Draw(
+            {**total.free, **free}, {**total.values, **values}, total.log_q + log_q
+        )
+    values, log_jacobian = plan.model.constrain(
+        total.free, inputs.data, {**q[PARAMS], **total.values}
+    )
+    return {
+        name: values[name] for name in plan.model.latents
+    }, total.log_q - log_jacobian
+
+
+@partial(jax.jit, static_argnums=0)
+def draw_many(plan: Plan, inputs: Inputs, q: Q, keys: Array) -> dict[str, Array]:
+    def one(key: Array) -> dict[str, Array]:
+        values, _ = draw(plan, inputs, q, key)
+        derived = dict(plan.model.deterministic)
+        return values | plan.model.evaluate(
+            derived, inputs.data, {**q[PARAMS], **values}
+        )
+
+    return batched(one, keys, batch_size(plan.joint.cost.width))
+
+
+def declare_params(model: Model, data: Data) -> dict[str, Any]:
+    """Name the model's `param` sites in the guide, to learn their current values."""
+    return {
+        name: numpyro.param(
+            name,
+            lambda _, param=param: model.evaluate(param.initial, data, {}),
+            constraint=model.evaluate(param.constraint, data, {}),
+        )
+        for name, param in model.params.items()
+    }
+
+
+def emit(model: Model, values: Values) -> dict[str, Array]:
+    """Record each latent, or those of its rows that a subsampled plate picks."""
+    picks, result = {}, {}
+    for name, value in values.items():
+        factor = model.factors[name]
+        for frame in factor.plates:
+            if (batch := model.subsamples.get(frame.name)) is not None:
+                if frame.name not in picks:
+                    with numpyro.plate(frame.name, frame.size, batch) as picks[
+                        frame.name
+                    ]:
+                        pass
+                value = jnp.take(value, picks[frame.name], frame.dim - factor.event_dim)
+        result[name] = numpyro.sample(
+            name, dist.Delta(value, event_dim=factor.event_dim)
+        )
+    return result
