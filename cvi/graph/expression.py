@@ -117,7 +117,7 @@ def ancestry(wanted: Iterable[Node], known: Container[Node] = ()) -> list[Equati
 def ancestry_until(
     wanted: Iterable[Node], stop: Callable[[Node], bool]
 ) -> list[Equation]:
-    """List, in order, the equations behind `wanted`, back to nodes that `stop` accepts."""
+    """List, in order, the equations from nodes that `stop` accepts to `wanted`."""
     found: dict[int, Equation] = {}
     pending = list(wanted)
     while pending:

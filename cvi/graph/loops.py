@@ -78,7 +78,7 @@ class Loop:
         return [final[carry] for carry in self.carries] + self.stack(self.outputs)
 
     def groups(self) -> list[list[Node]]:
-        """Group the carries that depend on one another; a group follows those it needs."""
+        """Group carries that depend on one another, each after those it needs."""
         needs = {c: labels([c, self.updated[c]]) for c in self.carries}
         for middle in self.carries:
             for carry in self.carries:

@@ -20,6 +20,7 @@ from cvi.graph.primitives import (
     MOVEMENT,
     REDUCTIONS,
     propagate,
+    scan_layout,
 )
 
 # Where an array keeps each axis of the predictor, leaving out those of length one: its
@@ -49,7 +50,7 @@ class Predictor:
 
 
 def find_predictor(factor: Factor, names: frozenset[str]) -> Predictor | None:
-    """Find the latest predictor that carries all of a factor's dependence on `names`."""
+    """Find the latest predictor through which alone a factor depends on `names`."""
     names, rows = frozenset(names), factor.log_prob
     equations = ancestry_until([rows], lambda node: node.unknowns.isdisjoint(names))
     for node, later in bottlenecks(rows, equations, names):
@@ -65,7 +66,7 @@ def find_predictor(factor: Factor, names: frozenset[str]) -> Predictor | None:
 def bottlenecks(
     end: Node, equations: list[Equation], names: frozenset[str]
 ) -> Iterator[tuple[Node, list[Equation]]]:
-    """Yield each node on all paths from `names` to `end`, and the equations after it."""
+    """Yield each node on all paths from `names` to `end`, with what follows it."""
     frontier = {end} if end.unknowns & names else set()
     for position in range(len(equations), -1, -1):
         if len(frontier) == 1:
@@ -101,6 +102,8 @@ def output_axes(eqn: JaxprEqn, inputs: list[Axes | None]) -> list[Axes | None]:
     name = eqn.primitive.name
     if name in CALLS:
         return propagate(eqn.params[CALLS[name]], inputs, output_axes, None)
+    if name == "scan":
+        return through_scan(eqn.params, inputs)
     if name == "gather" and inputs[1]:
         raise RowsMixed
     if name == "dot_general":
@@ -110,6 +113,21 @@ def output_axes(eqn: JaxprEqn, inputs: list[Axes | None]) -> list[Axes | None]:
         ]
         return [common(moved)]
     return [tuple(place(eqn, axis) for axis in common(inputs))] * len(eqn.outvars)
+
+
+def through_scan(params: dict, inputs: list[Axes | None]) -> list[Axes | None]:
+    """Follow a loop that works on all rows at once, as a polynomial's does."""
+    start, count = scan_layout(params)
+    inputs, carries = list(inputs), slice(start, start + count)
+    if any(inputs[start + count :]):
+        raise RowsMixed
+    while True:
+        outputs = propagate(params["jaxpr"], inputs, output_axes, None)
+        pairs = zip(inputs[carries], outputs, strict=False)
+        joined = [common(pair) if any(pair) else None for pair in pairs]
+        if joined == inputs[carries]:
+            return joined + [x and tuple(i + 1 for i in x) for x in outputs[count:]]
+        inputs[carries] = joined
 
 
 def place(eqn: JaxprEqn, axis: int) -> int:
@@ -218,7 +236,7 @@ def is_log_concave(factor: Factor, names: frozenset[str]) -> bool:
         return False
     kind: Any = factor.kind
     links, fields = CONCAVE_LINKS[kind], kind.gather_pytree_data_fields()
-    parts = dict(zip(fields, factor.parameters, strict=True))
+    parts: dict[str, Any] = dict(zip(fields, factor.parameters, strict=True))
     parts |= {"value": factor.value, "weight": factor.weight}
     moving = {key: x for key, x in parts.items() if x and x.unknowns & names}
     return (len(moving) == 1 or moving.keys() == LOCATION.keys()) and all(

@@ -83,7 +83,7 @@ def propagate(
 
 
 def scan_layout(params: dict[str, Any]) -> tuple[int, int]:
-    """Count a scan's constants and carries, whose parameters vary with JAX's version."""
+    """Count a scan's constants and carries, in any supported version of JAX."""
     if "ft_in" in params:
         constants, carries, _ = params["ft_in"].unpack()
         return len(constants), len(carries)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -198,7 +199,7 @@ def assemble(
 
 def structure(jaxpr: Jaxpr) -> Hashable:
     """Reduce a jaxpr, less the arrays it captures, to a value that can be compared."""
-    names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    names: dict = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def name(atom: Any) -> Hashable:
         if isinstance(atom, Literal):

@@ -86,6 +86,9 @@ NONLINEAR = {
     "softmax": lambda x, y: jax.nn.softmax(x),
     "sort": lambda x, y: jnp.sort(x),
     "look up": lambda x, y: jnp.take_along_axis(y, (x > 0).astype(int), 1),
+    "polynomial": lambda x, y: lax.scan(lambda c, a: (c * x + a, None), y, INDEX)[0],
+    "powers": lambda x, y: lax.scan(lambda c, _: (c * x, c), y, length=3)[1].sum(0),
+    "flips": lambda x, y: lax.scan(lambda c, _: (c.T * x, c), y, length=2)[0],
     "compound": lambda x, y: recurrence(lambda c, row: c * row, x),
 }
 OPERATIONS = LINEAR | NONLINEAR
@@ -164,7 +167,7 @@ def check_claims(program, likelihood, names):
     here, there, back = rows(f), rows(f + step), rows(f - step)
     assert here.shape == f.shape
     np.testing.assert_allclose(here.sum(), log_prob.sum(), 1e-9, 1e-9, equal_nan=False)
-    # Any two elements differ in some bit of their position, so one moves without the other.
+    # Any two positions differ in some bit, so one element moves without the other.
     for bit in range(f.size.bit_length()):
         moved = (np.arange(f.size).reshape(f.shape) >> bit) % 2 == 1
         found = rows(np.where(moved, f + step, f))

@@ -63,7 +63,7 @@ BODIES = {
 }
 
 
-def compare(case, reverse, length):
+def compare(case, reverse, length, tolerance=1e-12):
     body, initial, _ = BODIES[case]
 
     def function(a, xs):
@@ -84,7 +84,9 @@ def compare(case, reverse, length):
 
     found, true = jax.jit(lambda x: (measure(split, x), measure(function, x)))(args)
     for a, b in zip(*map(jax.tree.leaves, (found, true)), strict=True):
-        np.testing.assert_allclose(a, b, 1e-12, 1e-12, equal_nan=False, strict=True)
+        np.testing.assert_allclose(
+            a, b, tolerance, tolerance, equal_nan=False, strict=True
+        )
     return outputs
 
 
@@ -98,6 +100,12 @@ def test_values_and_gradients_match_the_loop(case, reverse):
 @pytest.mark.parametrize(("reverse", "length"), [(True, 4), (False, 1)])
 def test_backward_and_single_steps(case, reverse, length):
     compare(case, reverse, length)
+
+
+@pytest.mark.parametrize("case", ["two lags", "counter", "recurrence"])
+def test_single_precision(case):
+    with jax.enable_x64(False):
+        compare(case, False, 5, tolerance=1e-5)
 
 
 def test_layout_of_a_scan():
