@@ -217,7 +217,7 @@ def structure(jaxpr: Jaxpr) -> Hashable:
 
 
 def fingerprint(x: Any) -> Hashable:
-    """Reduce an equation's parameter to a value that is equal for equal computations."""
+    """Reduce a parameter to a value that is equal for equal computations."""
     if isinstance(x, ClosedJaxpr):  # In newer JAX, every jaxpr is one.
         return structure(x.jaxpr), fingerprint(x.consts)
     if isinstance(x, Jaxpr):
@@ -234,7 +234,7 @@ def fingerprint(x: Any) -> Hashable:
 def explain_control_flow(
     model: Callable[..., Any], arguments: Arguments, error: Exception
 ) -> None:
-    """Find the latent whose value Python asked for, by making one abstract at a time."""
+    """Find the latent whose value Python asked for, making one abstract at a time."""
     seen: list[str] = []
 
     def attempt(abstract: str | None, zero: Any) -> None:
