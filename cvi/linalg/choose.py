@@ -120,7 +120,7 @@ def _core_degrees(graph: sparse.csr_array, border: np.ndarray) -> np.ndarray:
 
 
 def _fits(border: np.ndarray) -> bool:
-    size = np.count_nonzero(border)
+    size = int(np.count_nonzero(border))
     return size <= min(MAX_BORDER, len(border) - 1, MAX_ENTRIES // len(border))
 
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from cvi.linalg.interface import Factor, Structure, Term
 from cvi.linalg.rows import Rows, gather, scatter, spread, take, total
+
+# A matrix with more than _LARGE entries is weighted _CHUNK rows at a time.
+_LARGE, _CHUNK = 2**21, 2048
 
 
 @jax.tree_util.register_dataclass
@@ -89,8 +94,40 @@ def gram(rows: Rows, weight: jax.Array) -> jax.Array:
 
 def dense_gram(dense: jax.Array, weight: jax.Array | None) -> jax.Array:
     """Dᵀ diag(w) D, or Dᵀ D."""
-    weighted = dense if weight is None else dense * weight[:, None]
-    return jnp.tensordot(weighted, dense, (0, 0))
+    if weight is None:
+        return jnp.tensordot(dense, dense, (0, 0))
+    if len(dense) > _CHUNK and dense.size > _LARGE:
+        return _chunked_gram(dense, weight)
+    return _weighted_product(dense, weight, dense)
+
+
+@jax.custom_jvp
+def _chunked_gram(dense: jax.Array, weight: jax.Array) -> jax.Array:
+    """Dᵀ diag(w) D a chunk at a time, so that the weighted rows stay in the cache."""
+
+    def add(i: jax.Array, gram: jax.Array) -> jax.Array:
+        start = jnp.minimum(i * _CHUNK, len(dense) - _CHUNK)  # the last one overlaps
+        d, w = (jax.lax.dynamic_slice_in_dim(x, start, _CHUNK) for x in (dense, weight))
+        fresh = start + jnp.arange(_CHUNK) >= i * _CHUNK
+        return gram + _weighted_product(d, jnp.where(fresh, w, 0), d)
+
+    zeros = jnp.zeros((dense.shape[1],) * 2, jnp.result_type(dense, weight))
+    return jax.lax.fori_loop(0, -(-len(dense) // _CHUNK), add, zeros)
+
+
+@partial(_chunked_gram.defjvp, symbolic_zeros=True)
+def _chunked_gram_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    (dense, weight), (dense_tangent, weight_tangent), parts = primals, tangents, []
+    if not isinstance(dense_tangent, SymbolicZero):
+        half = _weighted_product(dense, weight, dense_tangent)
+        parts += [half, half.T]
+    if not isinstance(weight_tangent, SymbolicZero):
+        parts.append(_weighted_product(dense, weight_tangent, dense))
+    return _chunked_gram(dense, weight), total(parts)
+
+
+def _weighted_product(a: jax.Array, weight: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.tensordot(a * weight[:, None], b, (0, 0))
 
 
 def quadratic_forms(rows: Rows, matrix: jax.Array) -> jax.Array:

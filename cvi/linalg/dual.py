@@ -69,7 +69,7 @@ class DualFactor(Factor):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dual(Structure):
-    """Terms with one entry per row form a positive diagonal; the rest have `rank` rows."""
+    """One-entry rows form a positive diagonal; there are `rank` other rows."""
 
     size: int = field(metadata={"static": True})
     rank: int = field(metadata={"static": True})
@@ -93,23 +93,24 @@ class Dual(Structure):
                 weights.append(weight)
         precision = total(diagonals)
         scale = jax.lax.rsqrt(precision) * nan_unless(jnp.all(precision > 0), precision)
-        whitened = jnp.concatenate(matrices) * scale[None]
-        weight = jnp.concatenate(weights)
-        shift = jax.lax.stop_gradient(_shift(whitened, weight))
-        added = _low_rank_root(jnp.sqrt(weight + shift)[:, None] * whitened, 1)
-        removed = _low_rank_root(jnp.sqrt(shift)[:, None] * added.times(whitened), -1)
+        whitened = jnp.concatenate(matrices or [scale[None][:0]]) * scale[None]
+        weight = jnp.concatenate(weights or [scale[:0]])
+        root = _root_shift(whitened, weight)
+        added = _low_rank_root(jnp.sqrt(weight + root**2)[:, None] * whitened, 1)
+        removed = _low_rank_root(root[:, None] * added.times(whitened), -1)
         return DualFactor(scale, added, removed)
 
 
 def is_diagonal(columns: tuple[int, ...], entries: int) -> bool:
-    """Whether rows with these dense columns and sparse entries touch one latent each."""
+    """Whether rows with these columns and sparse entries touch one latent each."""
     return len(columns) + entries <= 1
 
 
-def _shift(whitened: jax.Array, weight: jax.Array) -> jax.Array:
-    """What to add to the weights, and later remove, to make all of them positive."""
+def _root_shift(whitened: jax.Array, weight: jax.Array) -> jax.Array:
+    """The square root of what is added, then removed, to make each weight positive."""
     variance = jnp.sum(jnp.square(whitened), axis=1)
-    return jnp.where(weight > 0, 0, 1 / (1 + variance) - 2 * weight)
+    shift = 1 / (1 + variance) + 2 * jnp.abs(weight)
+    return jnp.where(weight > 0, 0, jnp.sqrt(shift))
 
 
 def _low_rank_root(v: jax.Array, sign: int) -> LowRankRoot:

@@ -47,7 +47,9 @@ class Layout:
         return replace(
             rows,
             columns=tuple(place[column] for column in rows.columns),
-            index=gather(self.slot, rows.index, -1) if rows.index.size else rows.index,
+            index=gather(self.slot, rows.index, -1)
+            if rows.index.shape[1]
+            else rows.index,
         )
 
     def gram(self, rows: Rows, weight: jax.Array) -> jax.Array:

@@ -61,7 +61,7 @@ def _band(graph: sparse.csr_array) -> tuple[np.ndarray, int]:
     row, column = graph.tocoo().coords
     given = np.arange(graph.shape[0], dtype=np.int32)
     width = _tridiagonal_width(row, column)
-    if width == 1:
+    if 3 * (width - 1) < np.diff(graph.indptr).max():  # no order is narrower
         return given, width
     slots = _ranks(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
     narrowed = _tridiagonal_width(slots[row], slots[column])

@@ -6,6 +6,7 @@ call for each would cost far more than its arithmetic.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cvi.linalg.dense import nan_unless, pivots_are_sound, solve_lower
 from cvi.linalg.rows import total
@@ -20,6 +21,7 @@ def product(a: jax.Array, b: jax.Array) -> jax.Array:
     return total([_column(a, j) * _row(b, j) for j in range(a.shape[-1])])
 
 
+@jax.custom_jvp
 def inverse_root(matrix: jax.Array) -> jax.Array:
     """L⁻¹, where L Lᵀ is the symmetric matrix."""
     width = matrix.shape[-1]
@@ -37,6 +39,16 @@ def inverse_root(matrix: jax.Array) -> jax.Array:
             matrix = matrix - column * column.mT
             root = root - column * finished[-1]
     return jnp.concatenate(finished, axis=-2)
+
+
+@inverse_root.defjvp
+def _inverse_root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """dR = −Φ(R dM Rᵀ) R, where Φ keeps the lower triangle and half the diagonal."""
+    root = inverse_root(*primals)
+    width = root.shape[-1]
+    minus_phi = (np.eye(width) / 2 - np.tri(width)).astype(root.dtype)
+    whitened = product(product(root, *tangents), root.mT)
+    return root, product(whitened * jnp.broadcast_to(minus_phi, root.shape), root)
 
 
 def checked(root: jax.Array, matrix: jax.Array) -> jax.Array:

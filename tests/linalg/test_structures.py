@@ -96,7 +96,7 @@ def test_float32(models, case):
     assert_matches_numpy(models, *case, 1e-3)
 
 
-@cases("blocks", "chain", "dual")
+@cases("blocks", "radon", "chain", "dual", "ar2")
 def test_gradients_match_the_dense_twin(x64, case):
     structure, terms, b = case
 
@@ -118,7 +118,7 @@ def test_gradients_match_the_dense_twin(x64, case):
     assert_allclose(ours[1], twins[1], rtol=1e-7, atol=1e-9)
 
 
-@cases("dense")
+@cases("dense", "dual")
 def test_derivatives_match_finite_differences(x64, case):
     structure, terms, b = case
 
@@ -149,18 +149,38 @@ def test_stacked_factors_are_self_contained(x64, case):
     assert_allclose(solutions, [solution, solution / 4], rtol=1e-9)
 
 
-@cases("blocks", "radon", "chain", "ar2")
+@pytest.mark.parametrize("case", ["blocks", "radon", "chain", "ar2"], indirect=True)
 def test_an_entry_outside_the_structure_gives_nan(x64, case):
     structure, terms, b = case
-    if not hasattr(structure, "layout"):
-        return
     layout = structure.layout
-    far_apart = layout.latent[0], layout.latent[layout.core - layout.width]
-    wide = [i for i, (rows, _) in enumerate(terms) if rows.index.shape[1] > 1]
-    if wide:
-        rows = terms[wide[0]][0]
-        rows.index[0, :2], rows.value[0, :2] = far_apart, 1e-3
-        assert_is_nan(structure, terms, b)
+    rows = next(rows for rows, _ in terms if rows.index.shape[1] > 1)
+    rows.index[0, :2] = layout.latent[[0, layout.core - layout.width]]
+    rows.value[0, :2] = 1e-3
+    assert_is_nan(structure, terms, b)
+
+
+@pytest.mark.parametrize("case", ["glmm", "dual"], indirect=True)
+def test_a_prior_with_no_data(x64, models, case):
+    structure, (prior, (rows, weight)), b = case
+    assert_matches_numpy(models, structure, [prior], b, 1e-10)
+    empty = jax.tree.map(lambda x: x[:0], (rows, weight))
+    expected = results(structure, [prior], b)[0]
+    assert_allclose(results(structure, [prior, empty], b)[0], expected)
+
+
+def test_many_dense_rows(x64, models):
+    terms = models.fill(*models.logistic(50_000, 45))
+    (rows, weight), a = terms[1], terms[1][0].dense
+
+    def log_det(dense, weight):
+        return Dense(45).factor([(replace(rows, dense=dense), weight)]).log_det()
+
+    value, gradient = jax.jit(jax.value_and_grad(log_det, (0, 1)))(a, weight)
+    precision = a.T * weight @ a
+    solved = a @ np.linalg.inv(precision)
+    assert_allclose(value, np.linalg.slogdet(precision)[1], rtol=1e-12)
+    assert_allclose(gradient[0], 2 * weight[:, None] * solved, atol=1e-14)
+    assert_allclose(gradient[1], np.sum(solved * a, axis=1), rtol=1e-10)
 
 
 @pytest.mark.parametrize("steps", [20, 60])
