@@ -1,6 +1,7 @@
 """Say which site makes a density or its gradient non-finite, and why."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -41,6 +42,26 @@ def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, f
     return f"Site {name!r} cannot be fitted: {reason}.", found.total() / POINTS
 
 
+def points(
+    model: Model, data: Data, function: Callable[[Data, dict], Any], count: int = 4
+) -> Iterator[Any]:
+    """Yield `function(data, values)` at fixed, scattered values of the unknowns."""
+
+    @jax.jit
+    def at(data: Data, free: Values, states: Values) -> Any:
+        values, _ = model.constrain(free, data, with_params(model, data, states))
+        return function(data, values)
+
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        yield jax.device_get(at(data, *random_point(model, rng)))
+
+
+def with_params(model: Model, data: Data, values: Values) -> dict[str, Any]:
+    initial = {name: param.initial for name, param in model.params.items()}
+    return {**values, **model.evaluate(initial, data, {})}
+
+
 def random_point(model: Model, rng: np.random.Generator) -> tuple[dict, dict]:
     free, states = {}, {}
     for name, latent in model.latents.items():
@@ -52,8 +73,7 @@ def random_point(model: Model, rng: np.random.Generator) -> tuple[dict, dict]:
 
 
 def faults(model: Model, data: Data, free: Values, states: Values) -> dict[str, Any]:
-    initial = {name: param.initial for name, param in model.params.items()}
-    given = {**states, **model.evaluate(initial, data, {})}
+    given = with_params(model, data, states)
 
     def flags(factor: Factor) -> dict[str, Any]:
         def density(free: Values) -> Any:

@@ -1,0 +1,99 @@
+"""Compute nodes with NumPy where their equations are simple, so nothing is compiled."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from cvi.graph.expression import Equation, Node, ancestry, evaluate
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": np.abs,
+    "add": np.add,
+    "and": np.bitwise_and,
+    "convert_element_type": np.asarray,
+    "copy": np.asarray,
+    "div": np.divide,  # The cast of an integer result truncates it, as JAX does.
+    "eq": np.equal,
+    "exp": np.exp,
+    "floor": np.floor,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "is_finite": np.isfinite,
+    "le": np.less_equal,
+    "log": np.log,
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "pow": np.power,
+    "rem": np.fmod,
+    "select_n": lambda which, *cases: np.choose(which, cases),
+    "sqrt": np.sqrt,
+    "sub": np.subtract,
+}
+
+
+def broadcast(e: Equation, x: Any) -> Any:
+    shape, kept = e.outputs[0].shape, e.params["broadcast_dimensions"]
+    added = tuple(axis for axis in range(len(shape)) if axis not in kept)
+    return np.broadcast_to(np.expand_dims(x, added), shape)
+
+
+def iota(e: Equation) -> Any:
+    return np.indices(e.outputs[0].shape, sparse=True)[e.params["dimension"]]
+
+
+def static_slice(e: Equation, x: Any) -> Any:
+    starts, limits = e.params["start_indices"], e.params["limit_indices"]
+    return x[tuple(map(slice, starts, limits, e.params["strides"] or [1] * x.ndim))]
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{name: lambda e, *xs: FUNCTIONS[e.name](*xs) for name in FUNCTIONS},
+    "broadcast_in_dim": broadcast,
+    "concatenate": lambda e, *xs: np.concatenate(xs, e.params["dimension"]),
+    "integer_pow": lambda e, x: x ** e.params["y"],
+    "iota": iota,
+    "reduce_and": lambda e, x: np.all(x, tuple(e.params["axes"])),
+    "reduce_sum": lambda e, x: np.sum(x, tuple(e.params["axes"])),
+    "reshape": lambda e, x: x.transpose(
+        e.params["dimensions"] or range(x.ndim)
+    ).reshape(e.outputs[0].shape),
+    "slice": static_slice,
+    "squeeze": lambda e, x: x.reshape(e.outputs[0].shape),
+    "transpose": lambda e, x: x.transpose(e.params["permutation"]),
+}
+
+
+def compute(wanted: Sequence[Node], known: Mapping[Node, Any]) -> list[np.ndarray]:
+    """Compute nodes on the host; those that NumPy cannot share one compiled program."""
+    values = dict(known)
+
+    def read(node: Node) -> Any:
+        return np.asarray(values[node] if node.constant is None else node.constant)
+
+    def ready(node: Node) -> bool:
+        return node in values or node.constant is not None
+
+    with np.errstate(all="ignore"):
+        for e in ancestry(wanted, known):
+            if e.name in RULES and all(map(ready, e.inputs)):
+                node, result = e.outputs[0], RULES[e.name](e, *map(read, e.inputs))
+                result = np.asarray(result, node.aval.dtype)
+                values[node] = np.broadcast_to(result, node.shape)
+    if rest := tuple(node for node in wanted if not ready(node)):
+        results = compiled(rest, tuple(known))(*known.values())
+        values.update(zip(rest, results, strict=True))
+    return [read(node) for node in wanted]
+
+
+@lru_cache(maxsize=32)
+def compiled(wanted: tuple[Node, ...], inputs: tuple[Node, ...]) -> Callable[..., Any]:
+    return jax.jit(lambda *xs: evaluate(wanted, dict(zip(inputs, xs, strict=True))))
