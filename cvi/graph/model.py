@@ -89,12 +89,16 @@ class Model:
         replace: Mapping[Node, Any] | None = None,
     ) -> Any:
         """Compute a pytree of nodes; `values` need hold only what they depend on."""
+        return evaluate(wanted, {**self.known(data, values), **(replace or {})})
+
+    def known(self, data: Data, values: Values) -> dict[Node, Any]:
+        """Pair the input nodes with their values."""
         known = dict(zip(self.data, data, strict=True))
         for name, value in values.items():
             site = self.latents.get(name)
             nodes = site.node if site else self.params[name].nodes
             known.update(zip(*map(jax.tree.leaves, (nodes, value)), strict=True))
-        return evaluate(wanted, {**known, **(replace or {})})
+        return known
 
     def log_density(
         self, factors: Sequence[Factor], data: Data, values: Values

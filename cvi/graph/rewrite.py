@@ -1,0 +1,105 @@
+"""Restate a model in unconstrained latents, with each Jacobian as one more factor."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import biject_to, constraints
+
+from cvi.graph.expression import Node, ancestry, apply, derive
+from cvi.graph.model import Factor, Latent, Model
+
+Groups = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each holds.
+
+
+def substitute(tree: Any, changes: dict[Node, Node]) -> Any:
+    """Rebuild a pytree of nodes on changed inputs; `changes` learns what was rebuilt."""
+    for equation in ancestry(jax.tree.leaves(tree), changes):
+        if any(node in changes for node in equation.inputs):
+            inputs = [changes.get(node, node) for node in equation.inputs]
+            changes.update(
+                zip(equation.outputs, apply(equation.source, inputs), strict=True)
+            )
+    return jax.tree.map(lambda node: changes.get(node, node), tree)
+
+
+def extra_factor(name: str, log_prob: Node) -> Factor:
+    """A term of the log joint that belongs to no sample site."""
+    always = Node(jax.core.ShapedArray((), bool), constant=True)
+    return Factor(
+        name=name,
+        kind=dist.Unit,
+        observed=False,
+        plates=(),
+        event_dim=0,
+        event_shape=(),
+        log_prob=log_prob,
+        weight=None,
+        value=log_prob,
+        parameters=(),
+        terms={},
+        in_support=always,
+    )
+
+
+def split(free: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """Share out a group's value: a site alone keeps its shape, several share a vector."""
+    if len(shapes) == 1:
+        return dict.fromkeys(shapes, free)
+    parts, start = {}, 0
+    for name, shape in shapes.items():
+        part = free[..., start : start + math.prod(shape)]
+        parts[name] = part.reshape(free.shape[:-1] + shape)
+        start += math.prod(shape)
+    return parts
+
+
+def free_shapes(model: Model, sites: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+    return {site: model.latents[site].free_shape or () for site in sites}
+
+
+def constrain(support: Any, free: Array) -> tuple[Array, Array]:
+    transform = biject_to(support)
+    value = transform(free)
+    return value, jnp.asarray(transform.log_abs_det_jacobian(free, value))
+
+
+def unconstrain(model: Model, groups: Groups) -> Model:
+    """Replace each group of sites by one real latent; the sites become deterministic."""
+    latents, free = dict(model.latents), {}
+    for name, sites in groups.items():
+        shapes = free_shapes(model, sites)
+        size = sum(map(math.prod, shapes.values()))
+        shape = shapes[sites[0]] if len(sites) == 1 else (size,)
+        dtype = model.latents[sites[0]].node.aval.dtype
+        node = Node(jax.core.ShapedArray(shape, dtype), frozenset([name]))
+        free |= derive(lambda x, shapes=shapes: split(x, shapes), node)
+        latents = {key: x for key, x in latents.items() if key not in sites}
+        latents[name] = Latent(name, node, constraints.real, shape, None)
+
+    changes, values, jacobians = {}, {}, {}
+    for site, latent in model.latents.items():
+        if site in free:
+            support = substitute(latent.support, changes)
+            values[site], log_jacobian = derive(constrain, support, free[site])
+            changes[latent.node] = values[site]
+            if log_jacobian.unknowns:
+                name = f"{site} (Jacobian)"
+                jacobians[name] = extra_factor(name, log_jacobian)
+    factors = {
+        name: map_nodes(factor, lambda tree: substitute(tree, changes))
+        for name, factor in model.factors.items()
+    }
+    return replace(
+        model, latents=latents, factors=factors | jacobians, deterministic=values
+    )
+
+
+def map_nodes(factor: Factor, function: Callable[[Any], Any]) -> Factor:
+    fields = ("log_prob", "weight", "value", "parameters", "terms", "in_support")
+    return replace(factor, **function({name: getattr(factor, name) for name in fields}))

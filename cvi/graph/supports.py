@@ -1,0 +1,50 @@
+"""What can be told about a support without reading its arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpyro.distributions import constraints
+
+from cvi.graph.expression import Node
+
+RESHAPES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze")
+
+
+def literal(node: Any) -> float | None:
+    """The number that fills a node, if the model's code states it."""
+    if not isinstance(node, Node):
+        return float(node) if np.ndim(node) == 0 else None
+    if node.equation and node.equation.name in RESHAPES:
+        value = literal(node.equation.inputs[0])
+        return None if value is None else float(np.array(value).astype(node.aval.dtype))
+    return None if node.constant is None else literal(node.constant)
+
+
+def unwrapped(support: Any) -> Any:
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def bounds_of(support: Any) -> tuple[Any, Any] | None:
+    """The ends of an interval, with None for an open side; None for any other support."""
+    support = unwrapped(support)
+    low, high = (
+        getattr(support, name, None) for name in ("lower_bound", "upper_bound")
+    )
+    bounded = low is not None or high is not None
+    return (low, high) if bounded or type(support) is type(constraints.real) else None
+
+
+def same_support(a: Any, b: Any) -> bool:
+    """Whether two supports are certainly the same set of elements."""
+
+    def outline(support: Any) -> Any:
+        bounds = bounds_of(support)
+        if bounds is None:
+            return type(unwrapped(support))
+        return support.is_discrete, *(
+            np.inf if x is None else literal(x) for x in bounds
+        )
+
+    return outline(a) == outline(b)

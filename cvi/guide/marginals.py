@@ -1,0 +1,206 @@
+"""Fitted family blocks as parts of a posterior."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import biject_to, constraints
+from scipy.special import expit
+
+from cvi.engine.assess_blocks import assess
+from cvi.engine.weights import Evidence
+from cvi.families import Family
+from cvi.graph.model import Model
+from cvi.graph.rewrite import split
+from cvi.graph.supports import bounds_of
+from cvi.guide.host import draw_members
+from cvi.guide.part import Part
+from cvi.guide.particles import Particles
+from cvi.messages.block import PARAMS, Inputs, Q
+from cvi.messages.family_block import FamilyBlock
+from cvi.plan.factorised import Factorised
+
+static = partial(field, metadata={"static": True})
+NUM_PARTICLES, MAX_STORED = 4000, 20_000_000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Members(Part):
+    """Independent members of one family, which tile one site."""
+
+    eta: np.ndarray
+    site: str = static()
+    family: Family = static()
+    axis: int = static()  # The site's axis that is the family's last.
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return (self.site,)
+
+    def draw(self, key: Array) -> dict[str, Array]:
+        x = self.family.sample(key, jnp.array(np.array(self.eta)))
+        return {self.site: x if self.axis == -1 else jnp.moveaxis(x, -1, self.axis)}
+
+    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+        x = draw_members(self.family, self.eta, rng, n)
+        return {self.site: x if self.axis == -1 else np.moveaxis(x, -1, self.axis + 1)}
+
+    def marginal(self, site: str) -> dist.Distribution | None:
+        if self.axis != -1:
+            return None
+        with jax.enable_x64(True):
+            return jax.device_get(jax.jit(self.family.distribution)(np.array(self.eta)))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bounded(Part):
+    """Sites that are Gaussian until they are mapped, by element, into their bounds."""
+
+    free: Members
+    lower: dict[str, np.ndarray]  # For each site that has such a bound.
+    upper: dict[str, np.ndarray]
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = static()
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return tuple(site for site, _ in self.shapes)
+
+    def draw(self, key: Array) -> dict[str, Array]:
+        free = split(self.free.draw(key)[self.free.site], dict(self.shapes))
+        return {site: self.transform(site)(x) for site, x in free.items()}
+
+    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+        values = split(self.free.sample(rng, n)[self.free.site], dict(self.shapes))
+        for site, x in values.items():
+            low, high = self.lower.get(site), self.upper.get(site)
+            if low is not None and high is not None:
+                values[site] = low + (high - low) * expit(x)
+            elif low is not None or high is not None:
+                values[site] = high - np.exp(x) if low is None else low + np.exp(x)
+        return values
+
+    def transform(self, site: str) -> Any:
+        low, high = (
+            np.array(x[site]) if site in x else None for x in (self.lower, self.upper)
+        )
+        if high is None:
+            return biject_to(
+                constraints.real if low is None else constraints.greater_than(low)
+            )
+        return biject_to(
+            constraints.less_than(high)
+            if low is None
+            else constraints.interval(low, high)
+        )
+
+    def marginal(self, site: str) -> dist.Distribution | None:
+        free: Any = self.free.marginal(self.free.site)
+        if free is None:
+            return None
+        if len(self.shapes) > 1:
+            index = split(np.arange(len(free.loc)), dict(self.shapes))[site]
+            root = free.scale_tril[index]
+            if index.ndim > 1:
+                return None
+            free = (
+                dist.MultivariateNormal(free.loc[index], root @ root.T)
+                if index.ndim
+                else dist.Normal(free.loc[index], np.linalg.norm(root))
+            )
+        if site not in self.lower and site not in self.upper:
+            return free
+        if (
+            type(free) is dist.Normal
+            and site not in self.upper
+            and not self.lower[site].any()
+        ):
+            return dist.LogNormal(free.loc, free.scale)
+        return dist.TransformedDistribution(free, self.transform(site))
+
+
+def conclude(
+    model: Model, plan: Factorised, inputs: Inputs, q: Q, rng: np.random.Generator
+) -> tuple[list[Part], Evidence | None]:
+    """The posterior's parts and, unless the plan is exact, the evidence for them."""
+    members = {
+        b: Members(np.asarray(q[b.name]), b.latent, b.form.family, b.form.axis)
+        for b in plan.blocks
+    }
+    tied = tied_blocks(model, plan)
+    parts: list[Part] = [
+        bounded(model, block, part, inputs, q) if block.sites else part
+        for block, part in members.items()
+        if block not in tied
+    ]
+    if tied:
+        parts.append(particles(model, {b: members[b] for b in tied}, inputs, q, rng))
+    return parts, None if plan.exact else assess(plan, inputs, q, rng)
+
+
+def tied_blocks(model: Model, plan: Factorised) -> list[FamilyBlock]:
+    """The blocks whose sites cannot be constrained without the model."""
+    names: set[str] = set()
+    for latent in (
+        model.latents[site] for block in plan.blocks for site in block.sites
+    ):
+        parents = latent.bounds.intersection(model.latents)
+        if parents or bounds_of(latent.support) is None:
+            names |= {latent.name, *parents}
+    return [b for b in plan.blocks if names.intersection(b.sites or (b.latent,))]
+
+
+def bounded(
+    model: Model, block: FamilyBlock, free: Members, inputs: Inputs, q: Q
+) -> Bounded:
+    nodes = [
+        {
+            s: x
+            for s in block.sites
+            if (x := bounds_of(model.latents[s].support)[side]) is not None
+        }
+        for side in (0, 1)
+    ]
+    find = jax.jit(lambda data, params: evaluate_bounds(model, nodes, data, params))
+    lower, upper = jax.device_get(find(inputs.data, q.get(PARAMS, {})))
+    return Bounded(free, lower, upper, tuple(block.sites.items()))
+
+
+def evaluate_bounds(model: Model, nodes: Any, data: Any, params: Any) -> Any:
+    def value(x: Any) -> Array:
+        return jnp.asarray(
+            x if np.isscalar(x) else model.evaluate(x, data, params), float
+        )
+
+    return jax.tree.map(value, nodes)
+
+
+def particles(
+    model: Model,
+    members: dict[FamilyBlock, Members],
+    inputs: Inputs,
+    q: Q,
+    rng: np.random.Generator,
+) -> Particles:
+    size = sum(math.prod(block.form.shape) for block in members)
+    count = int(np.clip(MAX_STORED // size, 200, NUM_PARTICLES))
+    free, values = {}, {}
+    for block, part in members.items():
+        x = part.sample(rng, count)
+        free |= split(x[block.latent], block.sites) if block.sites else {}
+        values |= {} if block.sites else x
+
+    def constrain(data: Any, params: Any, free: dict, values: dict) -> dict:
+        found = model.constrain(free, data, {**params, **values})[0]
+        return {name: found[name] for name in (*values, *free)}
+
+    mapped = jax.jit(jax.vmap(constrain, (None, None, 0, 0)))
+    found = mapped(inputs.data, dict(q.get(PARAMS, {})), free, values)
+    return Particles(np.full(count, 1 / count), jax.device_get(found))

@@ -1,0 +1,215 @@
+"""One factor's term of the ELBO, by the most exact means for each of its latents.
+
+A latent is summed over (its states, or quadrature nodes) if each row reads one element
+of it; else it enters through its moments; and only if those fail is it sampled.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cvi.graph.compact import expand
+from cvi.graph.expression import Node
+from cvi.graph.model import Data, Factor, Model, Values
+from cvi.graph.selection import Selection, find_selection
+from cvi.messages.batching import batch_size, batched
+from cvi.messages.beliefs import Belief
+from cvi.messages.covariances import Expectation
+from cvi.messages.moments import NoClosedForm
+from cvi.messages.rules import RULES
+
+Parameters = Mapping[str, tuple[Array, Array]]  # η and m, by latent.
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """E_q of a factor's log density."""
+
+    model: Model
+    factor: Factor
+    forms: Mapping[str, Any]  # Of the latents that the factor touches.
+    summed: tuple[Selection, ...] = ()
+    sampled: tuple[str, ...] = ()
+    needs: frozenset[tuple[str, Any]] = frozenset()  # The moments in use, by latent.
+
+    @property
+    def quadrature(self) -> list[str]:
+        return [s.name for s in self.summed if not self.forms[s.name].discrete]
+
+    def is_conjugate(self, name: str) -> bool:
+        """Whether the expectation is affine in a latent's m."""
+        form = self.forms[name]
+        return name not in (*self.sampled, *self.quadrature) and all(
+            form.joins(need[1]) if isinstance(need, tuple) else form.is_sufficient(need)
+            for latent, need in self.needs
+            if latent == name
+        )
+
+    def __call__(self, data: Data, values: Values, parameters: Parameters) -> Array:
+        """Evaluate at `values` for the sampled latents and the model's params."""
+        values = {
+            n: x
+            for n, x in values.items()
+            if n in self.sampled or n in self.model.params
+        }
+        random = {n: parameters[n] for n in self.forms if n not in self.sampled}
+        return self.total(data, values, random)
+
+    @cached_property
+    def total(self) -> Any:
+        def total(data: Data, values: Values, parameters: Parameters) -> Array:
+            beliefs = {n: Belief(self.forms[n], *x) for n, x in parameters.items()}
+            return self.integrate(data, values, beliefs, set())
+
+        return jax.jit(total)
+
+    def integrate(
+        self, data: Data, values: Values, beliefs: Mapping, needs: set
+    ) -> Array:
+        """Sum the rows, and add the moments that this took to `needs`."""
+        width = self.factor.log_prob.size * int(np.prod(self.factor.event_shape))
+
+        def over(summed: tuple[Selection, ...], e: Expectation, mass: Any) -> Array:
+            if not summed:
+                rows = mass * self.rows(e)
+                needs.update(e.needs)
+                return expand(rows, self.factor.log_prob.shape).sum()
+            selection, latent = summed[0], self.model.latents[summed[0].name].node
+            others = {
+                name: x for name, x in e.beliefs.items() if name != selection.name
+            }
+
+            def select(x: Array) -> Array:
+                return copied(Expectation(e.values, others), selection.node, latent, x)
+
+            def at(point: tuple[Array, Array]) -> Array:
+                value = select(point[0].astype(latent.aval.dtype))
+                given = Expectation(e.values | {selection.node: value}, others)
+                return over(
+                    summed[1:], given, mass * selection.by_row(select(point[1]))
+                )
+
+            points, batch = beliefs[selection.name].points(), batch_size(width)
+            return batched(
+                at if len(points[0]) <= batch else jax.checkpoint(at), points, batch
+            ).sum()
+
+        random = {name: x for name, x in beliefs.items() if name not in self.sampled}
+        return over(
+            self.summed, Expectation(self.model.known(data, values), random), 1.0
+        )
+
+    def rows(self, e: Expectation) -> Array:
+        factor = self.factor
+        discrete = any(form.discrete for form in self.forms.values())
+        if factor.kind in RULES and (e.beliefs or self.summed or discrete):
+            terms = rule_terms(factor)
+            e.require_independent(*terms.values())
+            rows = RULES[factor.kind].rows(e, **terms)
+            rows = jnp.where(e.raw(factor.in_support), rows, -jnp.inf)
+            if factor.weight is not None:
+                weight = e.known(factor.weight)
+                rows = weight * jnp.where(weight == 0, 0.0, rows)
+        else:
+            rows = e.mean(factor.log_prob)
+        if not discrete:
+            return rows
+        # An impossible state gets a finite logit, but impossible data stay impossible.
+        floor = -(float(jnp.finfo(rows.dtype).eps) ** -0.5)
+        possible = True if factor.in_support.unknowns else e.raw(factor.in_support)
+        return jnp.where((rows == -jnp.inf) & possible, floor, rows)
+
+
+def copied(e: Expectation, node: Node, latent: Node, x: Array) -> Array:
+    """Rearrange x as a selection rearranges its latent."""
+    if node is latent:
+        return x
+    assert node.equation
+    return e.move(node, {0: copied(e, node.equation.inputs[0], latent, x)})
+
+
+def rule_terms(factor: Factor) -> dict[str, Node]:
+    available = {"value": factor.value, **factor.terms}
+    return {
+        name: available[name]
+        for name in RULES[factor.kind].event_dims
+        if name in available
+    }
+
+
+def row_terms(factor: Factor) -> dict[Node, int]:
+    """The nodes from which the rows are computed, with their numbers of event axes."""
+    if factor.kind not in RULES:
+        return {factor.log_prob: 0}
+    event_dims = RULES[factor.kind].event_dims
+    terms = {node: event_dims[name] for name, node in rule_terms(factor).items()}
+    return terms | ({} if factor.weight is None else {factor.weight: 0})
+
+
+def expect(
+    model: Model, factor: Factor, forms: Mapping[str, Any], believe: Any = Belief
+) -> Expected:
+    """Find the means for a factor, giving up on closed forms one obstacle at a time."""
+    forms = {
+        name: form for name, form in forms.items() if name in factor.log_prob.unknowns
+    }
+
+    def selections(names: list[str]) -> list[Selection]:
+        found = (
+            find_selection(model.latents[name], row_terms(factor)) for name in names
+        )
+        return [selection for selection in found if selection]
+
+    discrete = selections([name for name, form in forms.items() if form.discrete])
+    expected = Expected(model, factor, forms, in_order(discrete))
+    while True:
+        try:
+            return replace(expected, needs=probe(expected, believe))
+        except NoClosedForm as obstacle:
+            names = [name for name in forms if name in obstacle.names]
+        first = len(names) == 1 and not expected.sampled and not expected.quadrature
+        smooth = first and forms[names[0]].has_points and not forms[names[0]].discrete
+        if smooth and (found := selections(names)):
+            expected = replace(expected, summed=in_order([*expected.summed, *found]))
+            continue
+        sampled = (*expected.sampled, *expected.quadrature, *names)
+        summed = tuple(s for s in expected.summed if s.name not in sampled)
+        expected = replace(
+            expected, summed=summed, sampled=tuple(dict.fromkeys(sampled))
+        )
+
+
+def in_order(selections: list[Selection]) -> tuple[Selection, ...]:
+    """Sort so that one which indexes another comes first."""
+    return tuple(
+        sorted(
+            selections, key=lambda s: s.node.equation.time if s.node.equation else -1
+        )
+    )
+
+
+def probe(expected: Expected, believe: Any) -> frozenset[tuple[str, Any]]:
+    """Trace an expectation, to learn which moments it needs."""
+    model, needs = expected.model, set()
+
+    def run(data: Data, values: Values) -> None:
+        etas = {
+            name: jnp.zeros(form.eta_shape) for name, form in expected.forms.items()
+        }
+        beliefs = {
+            name: believe(expected.forms[name], x, x) for name, x in etas.items()
+        }
+        expected.integrate(data, values, beliefs, needs)
+
+    nodes = {name: model.latents[name].node for name in expected.sampled}
+    nodes |= {name: param.nodes for name, param in model.params.items()}
+    jax.eval_shape(
+        run, *jax.tree.map(lambda node: node.aval, (list(model.data), nodes))
+    )
+    return frozenset(needs)

@@ -1,0 +1,300 @@
+"""Expectations of a model's expressions under a factorised q, by recursion on the graph.
+
+Expectation commutes with sums and with copying elements, and splits over products of
+independent parts. At a latent it is a moment of that latent's family. Whatever these
+laws do not reach raises `NoClosedForm`, which names the latents in the way.
+
+Every result is compact (see `cvi.graph.compact`) and has the rank of its node.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from cvi.families.arrays import cholesky, inverse, log_determinant
+from cvi.graph import compact
+from cvi.graph.affine import is_affine
+from cvi.graph.axes import carried
+from cvi.graph.expression import Equation, Node, ancestry
+from cvi.graph.selection import moved
+from cvi.graph.supports import literal
+from cvi.messages.beliefs import Statistic
+
+EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
+SIGNS = {"add": (1, 1), "add_any": (1, 1), "sub": (1, -1), "neg": (-1,)}
+POWERS = {"mul": (1, 1), "div": (1, -1)}  # Of each operand in a product.
+
+
+class NoClosedForm(Exception):
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = frozenset(names)
+
+
+def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def lookup(self: "Moments", *arguments: Any) -> Any:
+        key = (method.__name__, *arguments)
+        if key not in self.memory:
+            self.memory[key] = method(self, *arguments)
+        return self.memory[key]
+
+    return lookup
+
+
+def exponent(equation: Equation) -> float | None:
+    """The q of an equation that computes x^q."""
+    if equation.name == "integer_pow":
+        return float(equation.params["y"])
+    if equation.name == "pow":
+        return literal(equation.inputs[1])
+    return EXPONENTS.get(equation.name)
+
+
+def complemented(node: Node) -> Node | None:
+    """The x of a node that computes 1 − x."""
+    equation = node.equation
+    if equation and equation.name == "sub" and literal(equation.inputs[0]) == 1:
+        return equation.inputs[1] if equation.inputs[1].shape == node.shape else None
+    return None
+
+
+def safe_log(x: Array) -> Array:
+    """A logarithm whose gradient at zero is zero, so an impossible state sends none."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1.0, x)))
+
+
+class Moments(ABC):
+    """Expectations over the latents in `beliefs`, given `values` for all other inputs."""
+
+    def __init__(self, values: Mapping[Node, Any], beliefs: Mapping[str, Any]) -> None:
+        self.values, self.beliefs = dict(values), beliefs
+        self.memory: dict[tuple, Any] = {}
+        self.needs: set[tuple[str, Any]] = set()  # Each latent's statistics in use.
+
+    def random(self, node: Node) -> frozenset[str]:
+        return node.unknowns.intersection(self.beliefs)
+
+    def raw(self, node: Node) -> Any:
+        """The value of a node that is not random."""
+        if self.random(node):
+            raise NoClosedForm(self.random(node))
+        for equation in ancestry([node], self.values):
+            inputs = [self.values.get(x, x.constant) for x in equation.inputs]
+            results = compact.apply(equation, inputs)
+            self.values.update(zip(equation.outputs, results, strict=True))
+        return self.values.get(node, node.constant)
+
+    def known(self, node: Node) -> Array:
+        return jnp.asarray(self.raw(node), float)
+
+    def require_independent(self, *nodes: Node) -> None:
+        seen: frozenset[str] = frozenset()
+        for names in map(self.random, nodes):
+            if names & seen:
+                raise NoClosedForm(names & seen)
+            seen |= names
+
+    def note(self, name: str, statistic: Statistic) -> Any:
+        """Record that a statistic is needed, and return the belief that supplies it."""
+        if not self.beliefs[name].form.supplies(statistic):
+            raise NoClosedForm([name])
+        self.needs.add((name, statistic))
+        return self.beliefs[name]
+
+    def elementwise(self, node: Node, statistic: Statistic, recur: Callable) -> Array:
+        """Take a statistic of a latent, or of an equation that only copies elements."""
+        equation = node.equation
+        if equation is None:
+            (name,) = node.unknowns
+            return self.note(name, statistic).moment(statistic)
+        if equation.name == "convert_element_type":
+            before, after = equation.inputs[0].aval.dtype, node.aval.dtype
+            if after.kind == "f" and after.itemsize >= 4 and before.kind in "fi":
+                return recur(equation.inputs[0])
+        if operands := moved(equation):
+            return self.move(node, {i: recur(equation.inputs[i]) for i in operands})
+        raise NoClosedForm(self.random(node))
+
+    def move(self, node: Node, operands: Mapping[int, Array]) -> Array:
+        """Apply a node's equation with some operands replaced."""
+        assert node.equation
+        inputs = enumerate(node.equation.inputs)
+        values = [operands[i] if i in operands else self.raw(x) for i, x in inputs]
+        return compact.apply(node.equation, values)[node.equation.outputs.index(node)]
+
+    @remembered
+    def mean(self, node: Node) -> Array:
+        """E x."""
+        if not self.random(node):
+            return self.known(node)
+        name, inputs = parse(node)
+        if name in SIGNS:
+            terms = zip(SIGNS[name], map(self.mean, inputs), strict=True)
+            return functools.reduce(jnp.add, (x if s > 0 else -x for s, x in terms))
+        if (
+            name in ("reduce_sum", "cumsum", "dot_general")
+            and node.aval.dtype == float_type()
+        ):
+            self.require_independent(*inputs)
+            return self.move(node, dict(enumerate(map(self.mean, inputs))))
+        if name == "log":
+            return self.log(inputs[0])
+        return self.monomial(node, 1.0)
+
+    @remembered
+    def power(self, node: Node, p: float) -> Array:
+        """E xᵖ."""
+        if p == 1:
+            return self.mean(node)
+        return (
+            self.monomial(node, p) if self.random(node) else raised(self.known(node), p)
+        )
+
+    def monomial(self, node: Node, p: float) -> Array:
+        name, inputs = parse(node)
+        whole = p.is_integer()
+        if name in POWERS and node.aval.dtype.kind == "f":
+            if name == "mul" and inputs[0] is inputs[1] and whole:
+                return self.power(inputs[0], 2 * p)
+            self.require_independent(*inputs)
+            left, right = (
+                self.power(x, s * p) for x, s in zip(inputs, POWERS[name], strict=True)
+            )
+            return left * right
+        q = node.equation and exponent(node.equation)
+        if q and inputs[0].shape == node.shape and (whole or q % 2):  # √(x²) is not x.
+            return self.power(inputs[0], q * p)
+        if name == "exp":
+            return self.exponential(inputs[0], p)
+        if p == 2 and not (node.equation and moved(node.equation)):
+            return self.mean(node) ** 2 + self.variance(node)
+        return self.elementwise(node, p, lambda x: self.power(x, p))
+
+    def exponential(self, node: Node, p: float) -> Array:
+        """E exp(p x), for a Gaussian x."""
+        if not is_affine(node, self.random(node)):
+            raise NoClosedForm(self.random(node))
+        for name in sorted(self.random(node)):
+            self.note(name, "gaussian")
+        return jnp.exp(p * self.mean(node) + p**2 / 2 * self.variance(node))
+
+    def variance(self, node: Node) -> Array:
+        return self.covariance(node, None)
+
+    @abstractmethod
+    def covariance(self, node: Node, axis: int | None) -> Array: ...
+
+    @remembered
+    def log(self, node: Node) -> Array:
+        """E log x."""
+        if not self.random(node):
+            return safe_log(self.known(node))
+        name, inputs = parse(node)
+        if name in POWERS and node.aval.dtype.kind == "f":
+            return self.log(inputs[0]) + POWERS[name][1] * self.log(inputs[1])
+        q = node.equation and exponent(node.equation)
+        if q and inputs[0].shape == node.shape:
+            return q * self.log(inputs[0])
+        if name == "exp":
+            return self.mean(inputs[0])
+        if x := complemented(node):
+            return self.log1m(x)
+        return self.elementwise(node, "log", self.log)
+
+    @remembered
+    def log1m(self, node: Node) -> Array:
+        """E log(1 − x)."""
+        if not self.random(node):
+            return safe_log(1 - self.known(node))
+        if x := complemented(node):
+            return self.log(x)
+        return self.elementwise(node, "log1m", self.log1m)
+
+    def circular(self, node: Node, function: str) -> Array:
+        """E cos x or E sin x."""
+        if not self.random(node):
+            return getattr(jnp, function)(self.known(node))
+        return self.elementwise(node, function, lambda x: self.circular(x, function))
+
+    @remembered
+    def matrix(self, node: Node, sign: int) -> tuple[Array, Array]:
+        """E X or E X⁻¹, by `sign`, and E log det X with two trailing axes of length one."""
+        size = node.shape[-1]
+        if not self.random(node):
+            x = self.known(node)
+            x = compact.expand(x, (*x.shape[:-2], size, size))
+            tril = cholesky((x + x.mT) / 2)
+            return x if sign > 0 else inverse(tril), log_determinant(tril)[
+                ..., None, None
+            ]
+        equation = node.equation
+        if equation is None:
+            (name,) = node.unknowns
+            log_det = self.note(name, "logdet").moment("logdet")[..., None, None]
+            return self.elementwise(
+                node, 1.0 if sign > 0 else "inverse", self.mean
+            ), log_det
+        if equation.name in POWERS:
+            return self.scaled_matrix(equation, sign)
+        if moved(equation) != [0] or not keeps_matrices(equation):
+            raise NoClosedForm(self.random(node))
+        mean, log_det = (
+            self.move(node, {0: x}) for x in self.matrix(equation.inputs[0], sign)
+        )
+        return mean, log_det[..., :1, :1]
+
+    def scaled_matrix(self, equation: Equation, sign: int) -> tuple[Array, Array]:
+        """The same for a matrix times, or over, a scalar."""
+        (matrix, scalar), power = equation.inputs, POWERS[equation.name][1]
+        if power > 0 and is_scalar(matrix):
+            matrix, scalar = scalar, matrix
+        shape = equation.outputs[0].shape
+        if not is_scalar(scalar) or matrix.shape[-2:] != shape[-2:]:
+            raise NoClosedForm(self.random(equation.outputs[0]))
+        self.require_independent(matrix, scalar)
+        mean, log_det = self.matrix(matrix, sign)
+        log_scale = power * shape[-1] * self.log(scalar)
+        return mean * self.power(scalar, float(sign * power)), log_det + log_scale
+
+
+def parse(node: Node) -> tuple[str | None, tuple[Node, ...]]:
+    return (node.equation.name, node.equation.inputs) if node.equation else (None, ())
+
+
+def float_type() -> Any:
+    return jnp.result_type(float)
+
+
+def raised(x: Array, p: float) -> Array:
+    return x ** int(p) if p.is_integer() else x**p
+
+
+def is_scalar(node: Node) -> bool:
+    """Whether a node is one number per matrix."""
+    return all(length == 1 for length in node.shape[-2:])
+
+
+def keeps_matrices(equation: Equation) -> bool:
+    """Whether the last two axes come through an equation whole and in place."""
+    before, after = equation.inputs[0].shape, equation.outputs[0].shape
+    if len(before) < 2 or before[-2:] != after[-2:]:
+        return False
+    return after[-1] == 1 or all(
+        source_axis(equation, len(after) - back) == len(before) - back
+        for back in (1, 2)
+    )
+
+
+def source_axis(equation: Equation, axis: int) -> int | None:
+    """The axis that a copying equation turns, whole, into this axis of its result."""
+    if (
+        equation.name == "gather"
+        and axis not in equation.params["dimension_numbers"].offset_dims
+    ):
+        return None
+    axes = range(len(equation.inputs[0].shape))
+    return next((a for a in axes if carried(equation.source, 0, a) == axis), None)

@@ -1,0 +1,174 @@
+"""E log p by row, for the exact types of distribution whose `log_prob` hides it.
+
+Any other density is read from its own `log_prob`; `docs/rules.md` lists the outcome.
+A rule multiplies expectations of different terms, so its terms must be independent.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln, i0e, multigammaln
+
+from cvi.families import VonMisesFisherDistribution
+from cvi.families.arrays import inverse, log_determinant, matvec
+from cvi.families.bessel import normaliser
+from cvi.graph.compact import expand
+from cvi.graph.expression import Node
+from cvi.messages.covariances import Expectation, stretch
+
+
+class Rule(NamedTuple):
+    rows: Callable[..., Array]
+    event_dims: Mapping[str, int]  # Of each term that `rows` takes.
+
+
+RULES: dict[type, Rule] = {}
+
+
+def rule(kind: type, **event_dims: int) -> Callable[[Callable], Callable]:
+    def register(rows: Callable) -> Callable:
+        RULES[kind] = Rule(rows, event_dims)
+        return rows
+
+    return register
+
+
+def times(count: Array, log: Array) -> Array:
+    """A product in which 0 · log 0 = 0."""
+    return count * jnp.where(count == 0, 0.0, log)
+
+
+def event_sum(x: Array, like: Node, ndim: int = 1) -> Array:
+    """Sum a compact array over the last axes of a node."""
+    full = expand(x, x.shape[:-ndim] + like.shape[-ndim:])
+    return full.sum(tuple(range(-ndim, 0)))
+
+
+@rule(dist.BernoulliProbs, value=0, probs=0)
+def bernoulli(e: Expectation, value: Node, probs: Node) -> Array:
+    y = e.known(value)
+    return times(y, e.log(probs)) + times(1 - y, e.log1m(probs))
+
+
+@rule(dist.BinomialProbs, value=0, probs=0, total_count=0)
+def binomial(e: Expectation, value: Node, probs: Node, total_count: Node) -> Array:
+    y, n = e.known(value), e.known(total_count)
+    choices = gammaln(n + 1) - gammaln(y + 1) - gammaln(n - y + 1)
+    return choices + times(y, e.log(probs)) + times(n - y, e.log1m(probs))
+
+
+@rule(dist.GeometricProbs, value=0, probs=0)
+def geometric(e: Expectation, value: Node, probs: Node) -> Array:
+    return e.log(probs) + times(e.known(value), e.log1m(probs))
+
+
+@rule(dist.CategoricalProbs, value=0, probs=1)
+def categorical(e: Expectation, value: Node, probs: Node) -> Array:
+    logs, index = stretch(e.log(probs), probs.shape[-1], -1), e.raw(value)
+    rank = max(logs.ndim, jnp.ndim(index) + 1)
+    index = jnp.asarray(index, int)[..., None]
+    logs, index = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (logs, index))
+    return jnp.take_along_axis(logs, index, -1, mode="clip")[..., 0]
+
+
+@rule(dist.MultinomialProbs, value=1, probs=1, total_count=0)
+def multinomial(e: Expectation, value: Node, probs: Node, total_count: Node) -> Array:
+    y = e.known(value)
+    terms = times(y, e.log(probs)) - gammaln(y + 1)
+    return gammaln(e.known(total_count) + 1) + event_sum(terms, probs)
+
+
+@rule(dist.Poisson, value=0, rate=0)
+def poisson(e: Expectation, value: Node, rate: Node) -> Array:
+    y = e.known(value)
+    return times(y, e.log(rate)) - e.mean(rate) - gammaln(y + 1)
+
+
+@rule(dist.Beta, value=0, concentration1=0, concentration0=0)
+def beta(
+    e: Expectation, value: Node, concentration1: Node, concentration0: Node
+) -> Array:
+    a, b = e.known(concentration1), e.known(concentration0)
+    logs = (a - 1) * e.log(value) + (b - 1) * e.log1m(value)
+    return logs - gammaln(a) - gammaln(b) + gammaln(a + b)
+
+
+@rule(dist.InverseGamma, value=0, concentration=0, rate=0)
+def inverse_gamma(
+    e: Expectation, value: Node, concentration: Node, rate: Node
+) -> Array:
+    a = e.known(concentration)
+    kernel = -(a + 1) * e.log(value) - e.mean(rate) * e.power(value, -1.0)
+    return kernel + a * e.log(rate) - gammaln(a)
+
+
+@rule(dist.VonMises, value=0, loc=0, concentration=0)
+def von_mises(e: Expectation, value: Node, loc: Node, concentration: Node) -> Array:
+    kappa = e.known(concentration)
+    cosine = sum(e.circular(value, f) * e.circular(loc, f) for f in ("cos", "sin"))
+    return kappa * (cosine - 1) - jnp.log(2 * math.pi * i0e(kappa))
+
+
+@rule(VonMisesFisherDistribution, value=1, loc=1, concentration=0)
+def von_mises_fisher(
+    e: Expectation, value: Node, loc: Node, concentration: Node
+) -> Array:
+    kappa, cosine = e.known(concentration), event_sum(e.mean(value) * e.mean(loc), loc)
+    return kappa * (cosine - 1) - normaliser(loc.shape[-1], kappa).log_value
+
+
+@rule(
+    dist.MultivariateNormal,
+    deviation=1,
+    precision_matrix=2,
+    covariance_matrix=2,
+    scale_tril=2,
+)
+def multivariate_normal(e: Expectation, deviation: Node, **matrix: Node) -> Array:
+    size, last = deviation.shape[-1], len(deviation.shape) - 1
+    ((name, node),) = matrix.items()
+    if name == "scale_tril":
+        tril = e.known(node)
+        tril = jnp.tril(expand(tril, (*tril.shape[:-2], size, size)))
+        precision, log_det = inverse(tril), -log_determinant(tril)
+    else:
+        sign = 1 if name == "precision_matrix" else -1
+        precision, log_det = e.matrix(node, sign)
+        log_det = sign * log_det[..., 0, 0]
+    mean = stretch(e.mean(deviation), size, -1)
+    quadratic = jnp.sum(mean * matvec(precision, mean), -1)
+    if e.random(deviation):
+        spread = e.dense(deviation, last, e.covariance(deviation, last))
+        quadratic += jnp.sum(precision * spread, (-2, -1))
+    return (log_det - quadratic - size * math.log(2 * math.pi)) / 2
+
+
+def power_of_wishart(
+    e: Expectation, sign: int, value: Node, concentration: Node, scale_tril: Node
+) -> Array:
+    """The density of X for which X^sign is Wishart."""
+    size, a, tril = value.shape[-1], e.known(concentration) / 2, e.known(scale_tril)
+    tril = expand(tril, (*tril.shape[:-2], size, size))
+    rate = inverse(tril) if sign > 0 else tril @ tril.mT
+    mean, log_det = e.matrix(value, sign)
+    kernel = (sign * a - (size + 1) / 2) * log_det[..., 0, 0]
+    kernel -= jnp.sum(rate * mean, (-2, -1)) / 2
+    return (
+        kernel
+        - a * (sign * log_determinant(tril) + size * math.log(2))
+        - multigammaln(a, size)
+    )
+
+
+@rule(dist.Wishart, value=2, concentration=0, scale_tril=2)
+def wishart(e: Expectation, **terms: Node) -> Array:
+    return power_of_wishart(e, 1, **terms)
+
+
+@rule(dist.InverseWishart, value=2, concentration=0, scale_tril=2)
+def inverse_wishart(e: Expectation, **terms: Node) -> Array:
+    return power_of_wishart(e, -1, **terms)
