@@ -1,0 +1,1 @@
+"""Accuracy and time beside other methods; see `python -m benchmarks --help`."""

@@ -1,0 +1,158 @@
+"""Who fits: this library and its peers."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
+from numpyro.infer.util import initialize_model
+from numpyro.optim import Adam, Minimize
+
+import cvi
+from benchmarks.cases import Case, Data
+from models import large
+
+Outcome = dict[str, Any]
+
+LEARNING_RATES = (1.0, 0.1, 0.01)  # Each decays to a hundredth of itself.
+ADAM_STEPS = 10_000
+PATHFINDER = {"num_samples": 50, "maxiter": 300, "ftol": 1e-12, "gtol": 1e-10}
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to fit a case.
+
+    Attributes:
+        run: Maps `(case, key, data)` to a dict with any of `draws`, `steps`, `verdict`
+            and further scalars to record.
+        pure: Whether `run` can go under `jax.jit`. Its compiled time is then that of
+            the whole as one program, with no set-up left to repeat in Python.
+        imports: Modules to import before the clock starts.
+        suits: Whether the method applies to a case.
+    """
+
+    run: Callable[[Case, Array, Data], Outcome]
+    pure: bool = False
+    imports: tuple[str, ...] = ()
+    suits: Callable[[Case], bool] = lambda case: True
+
+
+def run_cvi(case: Case, key: Array, data: Data) -> Outcome:
+    start = time.perf_counter()
+    fit = cvi.CVI(case.model, progress_bar=False).run(key, **data)
+    seconds = time.perf_counter() - start
+    return {
+        "draws": fit.sample(key, case.num_draws),
+        "steps": fit.num_steps,
+        "verdict": fit.diagnostics.verdict,
+        "elbo": fit.elbo,
+        "fit_seconds": seconds,
+    }
+
+
+def run_nuts(case: Case, key: Array, data: Data) -> Outcome:
+    """One chain of 1,000 + 1,000; its steps are the gradients after warm-up."""
+    mcmc = MCMC(NUTS(case.model), num_warmup=1000, num_samples=1000, progress_bar=False)
+    mcmc.run(key, extra_fields=("num_steps",), **data)
+    extra = mcmc.get_extra_fields()
+    return {
+        "draws": mcmc.get_samples(),
+        "steps": np.sum(extra["num_steps"]),
+        "divergences": np.sum(extra["diverging"]),
+    }
+
+
+def gradient_seconds(case: Case, key: Array, data: Data) -> float:
+    """The median time of one compiled gradient of NUTS's potential."""
+    info = initialize_model(key, case.model, model_kwargs=data)
+    gradient, seconds = jax.jit(jax.value_and_grad(info.potential_fn)), []
+    for _ in range(200):
+        start = time.perf_counter()
+        jax.block_until_ready(gradient(info.param_info.z))
+        seconds.append(time.perf_counter() - start)
+    return float(np.median(seconds))
+
+
+def best_adam(case: Case, guide: Any, key: Array, data: Data) -> dict[str, Array]:
+    """Try each learning rate through one compiled loop, and keep the best ELBO's."""
+    svi = SVI(case.model, guide, Adam(1.0), Trace_ELBO(), **data)
+    start = svi.init(key)
+
+    def climb(rate: Array) -> tuple[dict[str, Array], Array]:
+        trial = copy.copy(svi)
+        trial.optim = Adam(lambda step: rate * 0.01 ** (step / ADAM_STEPS))
+        state, losses = lax.scan(
+            lambda state, _: trial.stable_update(state), start, length=ADAM_STEPS
+        )
+        return svi.get_params(state), losses[-ADAM_STEPS // 20 :].mean()
+
+    params, losses = lax.map(climb, jnp.array(LEARNING_RATES))
+    best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
+    return jax.tree.map(lambda x: x[best], params)
+
+
+def run_adam(make_guide: Any, case: Case, key: Array, data: Data) -> Outcome:
+    guide = make_guide(case.model)
+    params = best_adam(case, guide, key, data)
+    draws = guide.sample_posterior(key, params, sample_shape=(case.num_draws,), **data)
+    return {"draws": draws, "steps": ADAM_STEPS}
+
+
+def run_laplace(case: Case, key: Array, data: Data) -> Outcome:
+    """Approach the mode by Adam, and finish by BFGS."""
+    guide = autoguide.AutoLaplaceApproximation(case.model)
+    rough = best_adam(case, guide, key, data)
+    svi = SVI(case.model, guide, Minimize(), Trace_ELBO(), **data)
+    state, _ = svi.stable_update(svi.init(key, init_params=rough))
+    draws = guide.sample_posterior(
+        key, svi.get_params(state), sample_shape=(case.num_draws,), **data
+    )
+    return {"draws": draws, "steps": ADAM_STEPS}
+
+
+def run_pathfinder(case: Case, key: Array, data: Data) -> Outcome:
+    from blackjax.vi import pathfinder
+
+    start_key, path_key, draw_key = jax.random.split(key, 3)
+    info = initialize_model(start_key, case.model, model_kwargs=data)
+
+    @jax.jit
+    def draw(start: dict[str, Array]) -> dict[str, Array]:
+        state, _ = pathfinder.approximate(
+            path_key, lambda z: -info.potential_fn(z), start, **PATHFINDER
+        )
+        free, _ = pathfinder.sample(draw_key, state, case.num_draws)
+        return jax.vmap(info.postprocess_fn)(free)
+
+    return {"draws": draw(info.param_info.z)}
+
+
+def run_newton_cholesky(case: Case, key: Array, data: Data) -> Outcome:
+    """The point estimate alone, under `large.logistic`'s prior."""
+    from sklearn.linear_model import LogisticRegression
+
+    solver = LogisticRegression(C=5.0**2, fit_intercept=False, solver="newton-cholesky")
+    return {"steps": solver.fit(data["x"], data["y"]).n_iter_[0]}
+
+
+METHODS = {
+    "cvi": Method(run_cvi),
+    "nuts": Method(run_nuts, pure=True),
+    "normal": Method(partial(run_adam, autoguide.AutoNormal), pure=True),
+    "full_rank": Method(partial(run_adam, autoguide.AutoMultivariateNormal), pure=True),
+    "laplace": Method(run_laplace, pure=True),
+    "pathfinder": Method(run_pathfinder, pure=True, imports=("blackjax",)),
+    "newton_cholesky": Method(
+        run_newton_cholesky,
+        imports=("sklearn.linear_model",),
+        suits=lambda case: case.model is large.logistic,
+    ),
+}

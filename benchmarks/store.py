@@ -1,0 +1,31 @@
+"""The output folder: one JSON file for each measurement and each reference."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+
+def record_path(options: Namespace, case: str, method: str) -> Path:
+    return options.out / "runs" / f"{case}-{method}.json"
+
+
+def reference_path(options: Namespace, case: str) -> Path:
+    """The given reference if there is one, otherwise the place of a cached one."""
+    if options.references and (given := options.references / f"{case}.json").exists():
+        return given
+    return options.out / "references" / f"{case}.json"
+
+
+def read(path: Path) -> Record:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def write(path: Path, content: Any) -> None:
+    """Write atomically, since a process can be ended at any moment."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(content, indent=1))
+    draft.replace(path)

@@ -1,0 +1,144 @@
+"""One measurement, or one reference run, in a process of its own."""
+
+import importlib
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from benchmarks import store
+from benchmarks.cases import Case, Data, renew
+from benchmarks.methods import METHODS, Method, Outcome, gradient_seconds
+from benchmarks.options import catalogue, parser
+from benchmarks.reference import long_run
+from benchmarks.store import Record
+from models.grade import grade
+
+REFERENCE = "reference"  # In place of a method's name.
+OUT_OF_MEMORY = 99  # The exit status at the memory cap.
+COMPILATION = "/jax/core/compile/backend_compile_duration"
+
+Run = Callable[[Array, Data], Outcome]
+
+
+def peak_gb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def cap_memory(gb: float) -> None:
+    """Watch resident memory: XLA reserves far more address space than it uses."""
+
+    def watch() -> None:
+        while peak_gb() < gb:
+            time.sleep(0.1)
+        os._exit(OUT_OF_MEMORY)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def timed(run: Run, key: Array, data: Data) -> tuple[float, Outcome]:
+    start = time.perf_counter()
+    outcome = jax.block_until_ready(run(key, data))
+    return time.perf_counter() - start, outcome
+
+
+def precompiled(run: Run, key: Array, data: Data) -> Run:
+    """Compile a whole run as one program, with the arrays as its arguments."""
+
+    def arrays(data: Data) -> Data:
+        return {k: v for k, v in data.items() if isinstance(v, np.ndarray | Array)}
+
+    whole = jax.jit(lambda key, given: run(key, data | given))
+    program = whole.lower(key, arrays(data)).compile()
+    return lambda key, new: program(key, arrays(new))
+
+
+def accuracy(case: Case, reference: Record, draws: dict[str, Any]) -> Record:
+    draws = {site: np.asarray(x) for site, x in draws.items()}
+    if case.score:
+        return {"score": case.score(draws)}
+    if not reference:
+        return {}
+    result = grade(reference, draws)
+    return {
+        "grade": asdict(result),
+        "reference_grade": result.reference_grade,
+        "sound_reference": reference.get("sound", True),
+    }
+
+
+def measure(
+    case: Case, method: Method, reference: Record, seed: int, repeats: int
+) -> Iterator[Record]:
+    """Yield the cold figures before the compiled ones, so that a cap spares them."""
+    for module in method.imports:
+        importlib.import_module(module)
+    data, run, key = case.load(), partial(method.run, case), jax.random.key(seed)
+    if method is METHODS["nuts"] and case.nuts_gradients:
+        seconds = case.nuts_gradients * gradient_seconds(case, key, data)
+        yield {
+            "cold": seconds,
+            "compiled": seconds,
+            "steps": case.nuts_gradients,
+            "estimated": True,
+        }
+        return
+
+    keys = [jax.random.key(seed + 1 + i) for i in range(repeats)]
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: events.append(event == COMPILATION)
+    )
+    seconds, outcome = timed(run, key, data)
+    draws = outcome.pop("draws", None)
+    yield {"cold": seconds, "peak_gb": peak_gb(), "compilations": sum(events)} | {
+        k: np.asarray(v).item() for k, v in outcome.items()
+    }
+    if draws:
+        yield accuracy(case, reference, draws)
+    if not repeats:
+        return
+
+    run = precompiled(run, key, data) if method.pure else run
+    events.clear()
+    rows = []
+    for i, key in enumerate(keys):
+        seconds, outcome = timed(run, key, renew(data, i))
+        rows.append((seconds, outcome.get("fit_seconds", seconds), peak_gb()))
+    whole, fit, peaks = np.transpose(rows)
+    yield {
+        "compiled": np.median(whole),
+        "compiled_fit": np.median(fit),
+        "recompilations": sum(events),
+        "growth_gb": peaks[-1] - peaks[0],
+    }
+
+
+def main() -> None:
+    case_name, method_name, *arguments = sys.argv[1:]
+    options = parser().parse_args(arguments)
+    cap_memory(options.memory)
+    cases, methods = catalogue(options)
+    case, reference = cases[case_name], store.reference_path(options, case_name)
+    if method_name == REFERENCE:
+        store.write(reference, long_run(case.model, case.load(), case.funnels))
+        return
+    path = store.record_path(options, case_name, method_name)
+    for figures in measure(
+        case, methods[method_name], store.read(reference), options.seed, options.repeats
+    ):
+        store.write(path, store.read(path) | figures)
+
+
+if __name__ == "__main__":
+    main()

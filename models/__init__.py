@@ -1,0 +1,1 @@
+"""Plain NumPyro models with data loaders, for tests and benchmarks."""

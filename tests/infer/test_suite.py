@@ -1,0 +1,94 @@
+"""Reference grade on posteriordb, with defaults."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from numpyro.infer import SVI, Trace_ELBO
+
+import cvi
+from models.grade import grade, moments
+from models.posteriordb import SUITE
+from models.posteriordb_suite import eight_schools_centred
+
+SEEDS = range(5)
+QUICK = ("kidiq", "wells", "garch", "seeds")
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
+
+
+def reference(shared, name):
+    return json.loads((shared / "suite" / "reference" / f"{name}.json").read_text())
+
+
+def fit_and_grade(model, data, truth, seed):
+    fit = cvi.CVI(model, progress_bar=False).run(jax.random.key(seed), **data)
+    draws = fit.sample(jax.random.key(seed + 100), 4000)
+    assert all(np.isfinite(x).all() for x in draws.values())
+    return fit, grade(truth, draws)
+
+
+def run_case(shared, name, seed):
+    data = SUITE[name].load(shared / "posteriordb")
+    return fit_and_grade(SUITE[name].model, data, reference(shared, name), seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        slow_unless(name in QUICK and seed == 0, name, seed)
+        for name in SUITE
+        if name != "irt"
+        for seed in SEEDS
+    ],
+)
+def test_reference_grade(shared, name, seed):
+    _, result = run_case(shared, name, seed)
+    assert result.reference_grade, result
+
+
+@pytest.mark.parametrize("seed", [slow_unless(seed == 0, seed) for seed in SEEDS])
+def test_centred_eight_schools_has_the_non_centred_posterior(shared, seed):
+    posterior, checkout = SUITE["eight_schools"], shared / "posteriordb"
+    draws = posterior.reference_draws(checkout)
+    # Stan's theta is mu + tau * z.
+    theta = np.stack([draws[f"theta[{j}]"] for j in range(1, 9)], axis=1)
+    sites = {"mu": draws["mu"], "tau": draws["tau"], "theta": theta}
+    truth = {"sites": {k: moments(x) for k, x in sites.items()}, "noisy_sd": {}}
+    _, result = fit_and_grade(
+        eight_schools_centred, posterior.load(checkout), truth, seed
+    )
+    assert result.reference_grade, result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_irt_is_right_or_says_that_it_may_not_be(shared, seed):
+    fit, result = run_case(shared, "irt", seed)
+    trusted = fit.diagnostics.verdict in ("exact", "good")
+    assert result.reference_grade or not trusted, result
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [
+        slow_unless((name, bits) == ("earnings", 32), name, bits)
+        for name in ("kidiq", "earnings", "wells")
+        for bits in (32, 64)
+    ],
+)
+def test_reference_grade_through_stock_svi(shared, name, bits):
+    model, data = SUITE[name].model, SUITE[name].load(shared / "posteriordb")
+    with jax.enable_x64(bits == 64):
+        guide = cvi.AutoCVI(model)
+        svi = SVI(model, guide, cvi.NaturalGradient(), Trace_ELBO())
+        params = svi.run(jax.random.key(0), 200, progress_bar=False, **data).params
+        draws = guide.sample_posterior(jax.random.key(1), params, sample_shape=(4000,))
+    assert draws["beta"].dtype == f"float{bits}"
+    result = grade(reference(shared, name), draws)
+    assert result.reference_grade, result
