@@ -88,6 +88,7 @@ class Categorical(Indicators):
     def from_distribution(
         self, distribution: dist.CategoricalLogits | dist.CategoricalProbs
     ) -> jax.Array:
+        self._require(distribution, dist.CategoricalLogits, dist.CategoricalProbs)
         logits = jnp.asarray(distribution.logits, float)
         return logits[..., :-1] - logits[..., -1:]
 
@@ -114,6 +115,7 @@ class Bernoulli(Indicators):
     def from_distribution(
         self, distribution: dist.BernoulliLogits | dist.BernoulliProbs
     ) -> jax.Array:
+        self._require(distribution, dist.BernoulliLogits, dist.BernoulliProbs)
         return stack(distribution.logits)
 
     def initial(self) -> np.ndarray:

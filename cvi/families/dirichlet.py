@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.special import digamma, gammaln, logsumexp
+from jax.scipy.special import gammaln, logsumexp
 
 from cvi.families.arrays import all_finite, stack
 from cvi.families.family import Family
-from cvi.families.special import trigamma_excess
+from cvi.families.special import digamma_excess, gamma_kl, trigamma_excess
 
 
 def _with_total(eta: jax.Array) -> jax.Array:
@@ -29,8 +29,17 @@ class Proportions(Family):
         return all_finite(eta) & (eta > -1).all(-1)
 
     def expectation(self, eta: jax.Array) -> jax.Array:
-        terms = digamma(_with_total(eta))
+        # ψ(α) − ψ(Σα), which would cancel where one part dominates.
+        alpha = _with_total(eta)
+        terms = jnp.log(alpha / alpha[..., -1:]) + digamma_excess(alpha)
         return terms[..., :-1] - terms[..., -1:]
+
+    def kl(self, eta: jax.Array, other: jax.Array) -> jax.Array:
+        # Independent gammas factorise into their proportions and their sum.
+        alpha, beta = _with_total(eta), _with_total(other)
+        ratio = alpha / beta
+        terms = gamma_kl(alpha, beta, ratio / ratio[..., -1:])
+        return terms[..., :-1].sum(-1) - terms[..., -1]
 
     def inverse_fisher_vector_product(self, eta: jax.Array, v: jax.Array) -> jax.Array:
         # Sherman–Morrison on diag ψ′(α) − ψ′(Σα) 11ᵀ, with 1/ψ′(α) = α − deficit.
@@ -65,6 +74,7 @@ class Dirichlet(Proportions):
         return dist.Dirichlet(eta + 1, validate_args=False)
 
     def from_distribution(self, distribution: dist.Dirichlet) -> jax.Array:
+        self._require(distribution, dist.Dirichlet)
         return jnp.asarray(distribution.concentration) - 1.0
 
     def initial(self) -> np.ndarray:
@@ -88,6 +98,7 @@ class Beta(Proportions):
         return dist.Beta(eta[..., 0] + 1, eta[..., 1] + 1, validate_args=False)
 
     def from_distribution(self, distribution: dist.Beta) -> jax.Array:
+        self._require(distribution, dist.Beta)
         return stack(distribution.concentration1, distribution.concentration0) - 1
 
     def initial(self) -> np.ndarray:

@@ -128,6 +128,14 @@ class Family(ABC):
         """Draws of x, differentiable in η where the distribution's sampler is."""
         return jnp.asarray(self.distribution(eta).sample(key, sample_shape))
 
+    def _require(self, distribution: Distribution, *types: type) -> None:
+        """Refuse a distribution that only shares its parameters' names with ours."""
+        if not isinstance(distribution, types):
+            raise TypeError(
+                f"A {type(distribution).__name__} distribution is not a member of "
+                f"{self}; pass a {' or '.join(kind.__name__ for kind in types)}."
+            )
+
     def _guess(self, m: jax.Array) -> jax.Array:
         """Where Newton's method starts its search for `natural(m)`."""
         return jnp.broadcast_to(jnp.asarray(self.initial(), m.dtype), m.shape)

@@ -11,7 +11,7 @@ from jax.scipy.special import digamma, gammaln
 
 from cvi.families.arrays import all_finite, stack
 from cvi.families.family import Family
-from cvi.families.special import trigamma_excess
+from cvi.families.special import gamma_kl, trigamma_excess
 
 
 class PowerOfGamma(Family):
@@ -31,17 +31,16 @@ class PowerOfGamma(Family):
         a, b = self._shape_rate(eta)
         return all_finite(eta) & (a > 0) & (b > 0)
 
-    def from_distribution(
-        self, distribution: dist.Gamma | dist.InverseGamma
-    ) -> jax.Array:
-        return stack(self._power * distribution.concentration - 1, -distribution.rate)
-
     def initial(self) -> np.ndarray:
         return np.array([3.0 * self._power - 1, -3.0])
 
     def expectation(self, eta: jax.Array) -> jax.Array:
         a, b = self._shape_rate(eta)
         return stack(self._power * (digamma(a) - jnp.log(b)), a / b)
+
+    def kl(self, eta: jax.Array, other: jax.Array) -> jax.Array:
+        (a, b), (other_a, other_b) = self._shape_rate(eta), self._shape_rate(other)
+        return gamma_kl(a, other_a, (a / other_a) * (other_b / b))
 
     def inverse_fisher_vector_product(self, eta: jax.Array, v: jax.Array) -> jax.Array:
         a, b = self._shape_rate(eta)
@@ -75,6 +74,10 @@ class Gamma(PowerOfGamma):
     def distribution(self, eta: jax.Array) -> dist.Gamma:
         return dist.Gamma(*self._shape_rate(eta), validate_args=False)
 
+    def from_distribution(self, distribution: dist.Gamma) -> jax.Array:
+        self._require(distribution, dist.Gamma)
+        return stack(distribution.concentration - 1, -distribution.rate)
+
 
 @dataclass(frozen=True)
 class InverseGamma(PowerOfGamma):
@@ -84,3 +87,7 @@ class InverseGamma(PowerOfGamma):
 
     def distribution(self, eta: jax.Array) -> dist.InverseGamma:
         return dist.InverseGamma(*self._shape_rate(eta), validate_args=False)
+
+    def from_distribution(self, distribution: dist.InverseGamma) -> jax.Array:
+        self._require(distribution, dist.InverseGamma)
+        return stack(-distribution.concentration - 1, -distribution.rate)

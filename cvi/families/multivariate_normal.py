@@ -54,6 +54,7 @@ class MultivariateNormal(Family):
         return dist.MultivariateNormal(mean, scale_tril=scale_tril, validate_args=False)
 
     def from_distribution(self, distribution: dist.MultivariateNormal) -> jax.Array:
+        self._require(distribution, dist.MultivariateNormal)
         return self._from_mean_tril(distribution.mean, distribution.scale_tril)
 
     def initial(self) -> np.ndarray:

@@ -38,6 +38,7 @@ class Normal(Family):
         return dist.Normal(mean, jnp.sqrt(variance), validate_args=False)
 
     def from_distribution(self, distribution: dist.Normal) -> jax.Array:
+        self._require(distribution, dist.Normal)
         precision = 1 / distribution.scale**2
         return stack(precision * distribution.loc, -precision / 2)
 

@@ -87,6 +87,7 @@ class VonMisesFisher(Directions):
         return _on_sphere(eta)
 
     def from_distribution(self, distribution: VonMisesFisherDistribution) -> jax.Array:
+        self._require(distribution, VonMisesFisherDistribution)
         return distribution.concentration[..., None] * distribution.loc
 
     def initial(self) -> np.ndarray:
@@ -112,6 +113,7 @@ class VonMises(Directions):
         return dist.VonMises(loc, kappa, validate_args=False)
 
     def from_distribution(self, distribution: dist.VonMises) -> jax.Array:
+        self._require(distribution, dist.VonMises)
         direction = self.statistics(jnp.asarray(distribution.loc))
         return stack(distribution.concentration) * direction
 

@@ -111,6 +111,7 @@ class Wishart(PowerOfWishart):
         return dist.Wishart(2 * a, rate_matrix=2 * rate, validate_args=False)
 
     def from_distribution(self, distribution: dist.Wishart) -> jax.Array:
+        self._require(distribution, dist.Wishart)
         rate = inverse(distribution.scale_tril) / 2
         return self._from_shape_rate(distribution.concentration / 2, rate)
 
@@ -130,5 +131,6 @@ class InverseWishart(PowerOfWishart):
         return dist.InverseWishart(2 * a, scale_matrix=2 * rate, validate_args=False)
 
     def from_distribution(self, distribution: dist.InverseWishart) -> jax.Array:
+        self._require(distribution, dist.InverseWishart)
         rate = distribution.scale_matrix / 2
         return self._from_shape_rate(distribution.concentration / 2, rate)

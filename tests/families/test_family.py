@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from cvi import families
-from cvi.families.special import trigamma_excess
+from cvi.families.special import digamma_excess, trigamma_excess
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -63,7 +63,7 @@ def test_for_event_refuses_the_wrong_kind_of_site():
         (families.Beta(), [[-1, 0]], [-0.5, -0.5]),
         (families.Categorical(3), [[np.inf, 0]], [0.6, 0.6]),
         (families.Wishart(2), [[-1, 0, -1, -1], [-1, 2, -1, 0]], [1, 0, 1, 0.1]),
-        (families.InverseWishart(2), [[-1, 0, -1, -2]], [1, 0, 1, -9e9]),
+        (families.InverseWishart(2), [[-1, 0, -1, -2]], [1, 0, 1, -0.1]),
         (families.VonMises(), [[np.nan, 0]], [0.8, 0.8]),
         (Geometric(), [[0]], [-0.5]),
     ],
@@ -136,8 +136,38 @@ def test_gamma_draws_stay_in_the_support_at_small_shapes():
     assert np.isfinite(jax.jit(statistics)(np.array([1e-3 - 1, -1]))).all()
 
 
+def test_from_distribution_refuses_a_lookalike():
+    with pytest.raises(TypeError, match="InverseGamma distribution is not a member"):
+        families.Gamma().from_distribution(dist.InverseGamma(2.0, 1.0))
+    with pytest.raises(TypeError, match="pass a Normal"):
+        families.Normal().from_distribution(dist.Cauchy())
+
+
+def test_digamma_excess():
+    x = np.logspace(-6, 2, 30)
+    assert_allclose(digamma_excess(x), special.digamma(x) - np.log(x), rtol=1e-12)
+    x = np.logspace(5, 12, 30)
+    assert_allclose(digamma_excess(x), -1 / (2 * x) - 1 / (12 * x**2), rtol=1e-12)
+
+
 def test_trigamma_excess():
     x = np.logspace(-6, 2, 30)
     assert_allclose(trigamma_excess(x), special.polygamma(1, x) - 1 / x, rtol=1e-12)
     x = np.logspace(5, 12, 30)
     assert_allclose(trigamma_excess(x), 1 / (2 * x**2) + 1 / (6 * x**3), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("family", "eta", "other"),
+    [
+        (families.Gamma(), [1e6, -2e6], [1.001e6, -2e6]),
+        (families.Beta(), [1e6, 3e6], [1.001e6, 3e6]),
+        (families.Normal(), [1e6, -1e3], [1e6 + 32, -1e3]),
+    ],
+    ids=["Gamma", "Beta", "Normal"],
+)
+def test_kl_of_narrow_members_survives_float32(family, eta, other):
+    eta, other = np.array(eta), np.array(other)
+    bregman = jax.jit(families.Family.kl, static_argnums=0)(family, eta, other)
+    with jax.enable_x64(False):
+        assert_allclose(jax.jit(family.kl)(eta, other), float(bregman), rtol=1e-2)

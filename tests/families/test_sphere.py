@@ -1,5 +1,7 @@
 """The von Mises–Fisher distribution, from uniform to concentration 1e5."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import numpyro
@@ -11,6 +13,7 @@ from cvi.families import VonMisesFisher, VonMisesFisherDistribution
 from cvi.families.sphere import _draw_angle
 
 pytestmark = pytest.mark.usefixtures("x64")
+slow = partial(pytest.param, marks=pytest.mark.slow)
 KAPPAS = np.array([0, 1e-6, 0.1, 1, 5, 20, 100, 500, 1e3, 1e4, 1e5])
 
 
@@ -27,7 +30,7 @@ def angle_law(size, kappa):
     return angle, density / total, np.log(total) + log_density.max() + log_area
 
 
-@pytest.mark.parametrize("size", [2, 3, 10, 41, 2000])
+@pytest.mark.parametrize("size", [2, slow(3), slow(10), slow(41), 2000])
 @pytest.mark.parametrize(("double", "tolerance"), [(True, 1e-10), (False, 1e-4)])
 def test_log_prob_entropy_and_variance(size, double, tolerance):
     loc = np.eye(1, size)[0]
@@ -56,7 +59,9 @@ def test_log_prob_entropy_and_variance(size, double, tolerance):
         assert_allclose(variance, spread, rtol=100 * tolerance)
 
 
-@pytest.mark.parametrize(("size", "double"), [(2, True), (3, False), (300, True)])
+@pytest.mark.parametrize(
+    ("size", "double"), [slow(2, True), (3, False), slow(300, True)]
+)
 def test_draws_follow_the_density(size, double):
     loc = -np.ones(size) / np.sqrt(size)
     with jax.enable_x64(double):
@@ -74,7 +79,7 @@ def test_draws_follow_the_density(size, double):
         assert np.all(np.abs(across.mean(0)) < 5 * across.std(0) / np.sqrt(len(x)))
 
 
-@pytest.mark.parametrize("size", [2, 300])
+@pytest.mark.parametrize("size", [2, slow(300)])
 def test_derivative_of_a_draw_keeps_its_quantile(size):
     kappas = np.tile(KAPPAS[2:], 3)
     angles, slopes = jax.jit(
