@@ -1,53 +1,198 @@
 """Separate a model's arguments into arrays and everything else."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Split = tuple[list[Any], Callable[[Sequence[Any]], Arguments]]
+NUMERIC = "biuf"
 
 
-def clean(x: Any) -> Any:
-    """Copy numeric data into a NumPy array of the working precision."""
-    if isinstance(x, jax.core.Tracer) or not is_data(x):
-        return x
-    array = np.asarray(x)
-    if array.dtype.kind not in "biuf":
-        return x
-    if array.ndim == 0 and array.dtype.kind != "f":
-        return array.item()  # Sizes and flags must stay concrete.
-    widest = {"b": bool, "f": float}.get(array.dtype.kind, int)
-    return array.astype(jax.dtypes.canonicalize_dtype(widest))
+class Column(np.ndarray):
+    """An array that can be unwrapped as the pandas column that it came from."""
+
+    def to_numpy(self, dtype: Any = None) -> np.ndarray:
+        return np.asarray(self, dtype)
+
+    values = property(to_numpy)
+
+
+@jax.tree_util.register_pytree_node_class
+class Table:
+    """The columns of a data frame, which may be abstract."""
+
+    def __init__(self, columns: dict[Any, Any]) -> None:
+        self._columns = columns
+
+    def __getitem__(self, name: Any) -> Any:
+        if isinstance(name, list):
+            return jnp.stack([self._columns[item] for item in name], axis=1)
+        return self._columns[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_columns", ()):
+            raise AttributeError(f"The data frame has no column {name!r}.")
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values()), ()))
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise TypeError("The model uses a data frame both by column and as a matrix.")
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return tuple(self._columns.values()), tuple(self._columns)
+
+    @classmethod
+    def tree_unflatten(cls, names: Any, columns: Any) -> "Table":
+        return cls(dict(zip(names, columns, strict=True)))
+
+
+def is_frame(x: Any) -> bool:
+    return hasattr(type(x), "iloc") and x.ndim == 2
 
 
 def is_data(x: Any) -> bool:
     if isinstance(x, list):
-        return bool(x) and all(isinstance(item, int | float | np.number) for item in x)
+        return is_rectangular(x)
     if isinstance(x, jax.Array):
         return not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    return isinstance(x, float) or hasattr(x, "__array__")
+    return isinstance(x, float) or (
+        hasattr(type(x), "__array__") and type(x) is not Table
+    )
+
+
+def is_rectangular(x: list) -> bool:
+    """Whether a list holds numbers, or lists of one length that do."""
+    while x and all(isinstance(row, list) and len(row) == len(x[0]) for row in x):
+        x = [item for row in x for item in row]
+    return bool(x) and all(
+        isinstance(item, int | float | np.number | np.bool_) for item in x
+    )
+
+
+def as_array(x: Any) -> np.ndarray:
+    """Convert data, with NaN for the entries that pandas or a masked array omits."""
+    if is_frame(x):
+        return np.stack([as_array(column) for _, column in x.items()], axis=1)
+    if np.ma.is_masked(x) and x.dtype.kind in NUMERIC:
+        return np.where(x.mask, np.nan, x.data)
+    array = np.asarray(x)
+    if array.dtype == object:
+        if hasattr(x, "isna"):
+            array = np.where(np.asarray(x.isna()), np.nan, array)
+        if is_rectangular(items := array.tolist() if array.ndim else []):
+            return np.array(items)
+    return array
+
+
+def clean(x: Any) -> Any:
+    """View numeric data as a NumPy array of the working precision."""
+    if isinstance(x, jax.core.Tracer) or not is_data(x):
+        return x
+    array = as_array(x)
+    if array.dtype.kind not in NUMERIC:
+        return x
+    if array.ndim == 0 and array.dtype.kind != "f":
+        return array.item()  # Sizes and flags must stay concrete.
+    widest = {"b": bool, "f": float}.get(array.dtype.kind, int)
+    array = array.astype(jax.dtypes.canonicalize_dtype(widest), copy=False)
+    # JAX remembers an array's precision by its identity, so each use gets a new view.
+    return array.view(Column if hasattr(type(x), "iloc") else np.ndarray)
+
+
+def as_table(frame: Any) -> Table:
+    return Table({name: clean(column) for name, column in frame.items()})
+
+
+def as_frame(frame: Any) -> Any:
+    """Keep a frame for the sake of its methods, with plain columns of full width."""
+    frame = frame.copy(deep=False)
+    for name, column in list(frame.items()):
+        frame[name] = clean(column)
+    return frame
 
 
 def splits(arguments: Arguments) -> Iterator[Split]:
     """Yield ways to call a model, from the most abstract to the arguments as given.
 
-    Each is the arrays to trace, and a function that puts them back in place.
+    Each is the arrays to trace, and a function that puts them back in place. A data
+    frame becomes a matrix last, since methods such as `mean` then change their meaning.
     """
-    leaves, tree = jax.tree.flatten(arguments, is_leaf=is_data)
-    leaves = [clean(leaf) for leaf in leaves]
+
+    def convert(frames: Callable[[Any], Any]) -> Arguments:
+        return jax.tree.map(
+            lambda x: frames(x) if is_frame(x) else clean(x), arguments, is_leaf=is_data
+        )
+
+    yield from abstract_then_concrete(convert(as_table))
+    if any(map(is_frame, jax.tree.leaves(arguments, is_leaf=is_data))):
+        yield concrete(convert(as_frame))
+        yield from abstract_then_concrete(convert(clean))
+    yield concrete(arguments)
+
+
+def concrete(arguments: Arguments) -> Split:
+    return [], lambda _: arguments
+
+
+def abstract_then_concrete(arguments: Arguments) -> Iterator[Split]:
+    leaves, tree = jax.tree.flatten(arguments)
     places = [
         place
         for place, leaf in enumerate(leaves)
-        if isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind in "biuf"
+        if isinstance(leaf, np.ndarray | jax.Array)
+        and is_data(leaf)
+        and is_numeric(leaf)
     ]
 
     def merge(arrays: Sequence[Any]) -> Arguments:
         replaced = dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))
         return tree.unflatten(replaced.values())
 
-    yield [leaves[place] for place in places], merge
-    yield [], lambda _: tree.unflatten(leaves)
-    yield [], lambda _: arguments
+    arrays = [leaves[place] for place in places]
+    yield [np.asarray(x) if isinstance(x, Column) else x for x in arrays], merge
+    yield concrete(arguments)
+
+
+def is_numeric(array: Any) -> bool:
+    return array.dtype.kind in NUMERIC
+
+
+def unusable(model: Callable[..., Any], arguments: Arguments) -> list[str]:
+    """Describe each argument that looks like data but is not an array of numbers."""
+    args, kwargs = arguments
+    try:
+        named = inspect.signature(model).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return []
+    return [fault for name, x in named.items() for fault in faults(name, x)]
+
+
+def faults(name: str, x: Any) -> Iterator[str]:
+    if isinstance(x, dict) or is_frame(x):
+        for key, item in x.items():
+            yield from faults(f"{name}[{key!r}]", item)
+    elif isinstance(x, tuple):
+        for index, item in enumerate(x):
+            yield from faults(f"{name}[{index}]", item)
+    elif (isinstance(x, list) or is_data(x)) and not isinstance(x, jax.Array):
+        try:
+            array = as_array(x)
+        except ValueError:
+            yield f"The argument `{name}` is ragged: pad its rows to one length, and mask."
+            return
+        if not is_numeric(array):
+            kinds = ", ".join(sorted({type(item).__name__ for item in array.flat}))
+            yield (
+                f"The argument `{name}` holds {kinds}, not numbers alone: encode labels "
+                "as integers from 0, and missing values as NaN."
+            )

@@ -21,7 +21,7 @@ def check_values(model: Model, data: Data) -> None:
         for factor in model.factors.values()
         for test in tests_of(factor)
     ]
-    known = dict(zip(model.data, data, strict=True))
+    known = model.known(data, {})
     arrays = host.compute([node for _, node, _, _ in tests], known)
     for (factor, node, allowed, message), array in zip(tests, arrays, strict=True):
         bad = ~np.asarray(allowed(array))
@@ -107,8 +107,7 @@ def check_indices(model: Model, data: Data) -> None:
         for axis in indexed_axes(e)
         if axis[0].unknowns <= last.keys()
     ]
-    known = dict(zip(model.data, data, strict=True))
-    known |= {model.latents[name].node: state for name, state in last.items()}
+    known = model.known(data, last)
     indices = host.compute([node for _, (node, *_) in lookups], known)
     for (e, (node, column, size, width)), index in zip(lookups, indices, strict=True):
         index = index[..., column] if index.ndim else index

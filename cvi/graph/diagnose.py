@@ -18,7 +18,7 @@ CAUSES = {
     "support": "an observation lies outside the support of {kind}. Correct the data, "
     "or choose a distribution that allows it",
     "nan data": "the data that its parameters are computed from contain NaN or "
-    "infinity. Drop or impute those rows",
+    "infinity. Drop, impute or mask those rows",
     "density": "its log density is not finite, so a parameter of {kind} is out of "
     "range. Constrain the latents that it is computed from",
     "gradient": "its log density is finite but its gradient is NaN or infinite. A "

@@ -11,11 +11,11 @@ import numpy as np
 import numpyro
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from numpyro import handlers
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from cvi.graph import sites
-from cvi.graph.arguments import Arguments, splits
+from cvi.graph.arguments import Arguments, splits, unusable
 from cvi.graph.expression import Node, splice
 from cvi.graph.loops import split_scan
 from cvi.graph.model import Data, Factor, Latent, Model, Param
@@ -76,15 +76,23 @@ class Reading:
 
 def read(model: Callable[..., Any], args: Sequence[Any], kwargs: dict) -> Reading:
     """Trace a model with its arrays abstract or, if it needs their values, concrete."""
-    errors = []
-    for arrays, merge in splits((tuple(args), kwargs)):
+    arguments, failures = (tuple(args), kwargs), []
+    for arrays, merge in splits(arguments):
         try:
             return read_with(model, arrays, merge)
         except Exception as error:
-            errors.append(error)
-    if isinstance(errors[1], NEEDS_A_VALUE):
-        explain_control_flow(model, (tuple(args), kwargs), errors[1])
-    raise errors[1]
+            if not arrays:
+                failures.append((error, merge(arrays)))
+    # A plain TypeError or AttributeError may only mean that a frame took the wrong form.
+    error, given = min(
+        failures[:-1], key=lambda pair: type(pair[0]) in (TypeError, AttributeError)
+    )
+    if isinstance(error, NEEDS_A_VALUE):
+        explain_control_flow(model, given, error)
+    if faults := unusable(model, arguments):
+        failure = f"The model failed with {type(error).__name__}: {error}"
+        raise ValueError("\n".join([failure, *faults])) from error
+    raise error
 
 
 def read_with(
@@ -166,7 +174,7 @@ def outputs(trace: Trace, layout: dict) -> dict[str, Any]:
                 layout["latents"][name] = (
                     (None, sites.num_states(site))
                     if support.is_discrete
-                    else (biject_to(support).inverse_shape(value.shape), None)
+                    else (sites.free_shape(support, value.shape), None)
                 )
             for part in filter(None, (site, sites.padding(site))):
                 found["factors"][part["name"]] = sites.density(part, value)

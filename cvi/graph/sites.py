@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import biject_to, constraints
 
+from cvi.graph.supports import same_support
 from cvi.graph.terms import TERMS
 
 Site = dict[str, Any]
@@ -40,7 +41,7 @@ def unwrap(fn: dist.Distribution) -> tuple[Any, Any]:
 
 def density(site: Site, value: Any) -> dict[str, Any]:
     """Compute the array fields of a site's `Factor`."""
-    fn, value = site["fn"], jnp.asarray(value)
+    fn, value = site["fn"], widen(value)
     base, mask = unwrap(fn)
     check_alignment(site["name"], base.shape(), value.shape)
     shape = jnp.broadcast_shapes(fn.shape(), value.shape)
@@ -65,12 +66,31 @@ def density(site: Site, value: Any) -> dict[str, Any]:
         log_prob = jnp.where(mask, log_prob, 0.0)
         weight = jnp.where(mask, 1.0 if weight is None else weight, 0.0)
     return {
-        "log_prob": jnp.broadcast_to(log_prob, jnp.broadcast_shapes(rows, log_prob.shape)),
+        "log_prob": jnp.broadcast_to(
+            log_prob, jnp.broadcast_shapes(rows, log_prob.shape)
+        ),
         "weight": weight,
         "in_support": in_support,
         "value": value,
         "parameters": tuple(jax.tree.leaves(base)),
-        "terms": TERMS[type(base)](base, value) if type(base) in TERMS else {},
+        "terms": declared(base)
+        | (TERMS[type(base)](base, value) if type(base) in TERMS else {}),
+    }
+
+
+def widen(value: Any) -> Array:
+    """Give a value the full width, since densities negate and subtract it."""
+    value = jnp.asarray(value)
+    return value.astype(float if jnp.issubdtype(value.dtype, jnp.floating) else int)
+
+
+def declared(base: dist.Distribution) -> dict[str, Any]:
+    """The array parameters that a distribution holds and constrains, by name."""
+    return {
+        name: x
+        for name, x in vars(base).items()
+        if name in base.arg_constraints
+        and isinstance(x, jax.Array | np.ndarray | int | float)
     }
 
 
@@ -107,6 +127,13 @@ def padding(site: Site) -> Site | None:
         fn = dist.TransformedDistribution(normal, transform)
     name = f"{site['name']} (unused entries)"
     return {**site, "name": name, "fn": fn.mask(~mask), "scale": None}
+
+
+def free_shape(support: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A sphere has no unconstrained form, and keeps its shape."""
+    if same_support(support, constraints.sphere):
+        return shape
+    return biject_to(support).inverse_shape(shape)
 
 
 def num_states(site: Site) -> int | None:

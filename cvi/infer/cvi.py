@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,9 +14,11 @@ from tqdm.auto import tqdm
 from cvi.engine.run import Climb, Search
 from cvi.graph.diagnose import diagnose
 from cvi.graph.reader import Reading, read
+from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.conclude import conclude
 from cvi.infer.program import Program, prepare
+from cvi.infer.resume import restore
 from cvi.messages.block import Inputs
 from cvi.plan.choose import Groups
 from cvi.plan.table import Table
@@ -38,6 +41,7 @@ class CVI:
         max_steps: The most steps that each start may take.
         num_starts: The number of starts. By default one where the optimum is unique,
             otherwise several, and more if they disagree.
+        init: An earlier fit of this model, from which the first start goes on.
         progress_bar: Whether to show progress.
     """
 
@@ -48,6 +52,7 @@ class CVI:
     step_size: float | None = None
     max_steps: int = 1000
     num_starts: int | None = None
+    init: Fit | None = None
     progress_bar: bool = True
 
     def __post_init__(self) -> None:
@@ -61,8 +66,7 @@ class CVI:
         """Fit the model called with `*args` and `**kwargs`, in float64."""
         rng = generator(rng_key)
         with jax.enable_x64(True):
-            reading = read(self.model, args, kwargs)
-            reading = replace(reading, data=jax.device_put(copies(reading.data)))
+            reading = screen(read(self.model, args, kwargs))
             fit = self._fit(reading, (args, kwargs), rng, use_field=True)
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
@@ -116,7 +120,7 @@ class CVI:
                 one_step,
                 report,
             )
-            search.run(starts, most)
+            search.run(starts, most, partial(restore, self.init._resume if self.init else {}))
         return search
 
 
@@ -129,14 +133,8 @@ NO_START = (
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
     with jax.enable_x64(True):
-        reading = read(model, args, kwargs)
-        program, inputs = prepare(replace(reading, data=copies(reading.data)), {}, None)
+        program, inputs = prepare(screen(read(model, args, kwargs)), {}, None)
         return program.plan.table(inputs)
-
-
-def copies(data: Any) -> Any:
-    """JAX mistakes the type of a NumPy array that it has met in another precision."""
-    return [np.array(x) if isinstance(x, np.ndarray) else x for x in data]
 
 
 def rank(fit: Fit) -> int:
