@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import constraints
 
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Factor, Model, Values
+from cvi.graph.supports import same_support
 
 POINTS = 16
 CAUSES = {
@@ -19,8 +22,8 @@ CAUSES = {
     "or choose a distribution that allows it",
     "nan data": "the data that its parameters are computed from contain NaN or "
     "infinity. Drop, impute or mask those rows",
-    "density": "its log density is not finite, so a parameter of {kind} is out of "
-    "range. Constrain the latents that it is computed from",
+    "density": "its log density is not finite, because {parameter} of its {kind} is out "
+    "of range. Constrain the latents that it is computed from",
     "gradient": "its log density is finite but its gradient is NaN or infinite. A "
     "common cause is sqrt, log or a division in the unused branch of jnp.where: make "
     "the argument safe too, as in jnp.sqrt(jnp.where(x > 0, x, 1.0))",
@@ -30,16 +33,36 @@ CAUSES = {
 def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, float]:
     """Describe the commonest fault at random points, and the share that have any."""
     check = jax.jit(lambda data, *point: faults(model, data, *point))
-    found: Counter[tuple[str, str]] = Counter()
+    found: Counter[tuple[str, str, str]] = Counter()
     for _ in range(POINTS):
         flags = jax.device_get(check(data, *random_point(model, rng)))
-        pairs = [(name, cause) for name in model.factors for cause in CAUSES]
-        found.update([(n, cause) for n, cause in pairs if flags[n][cause]][:1])
+        found.update(islice(raised(model, flags), 1))
     if not found:
         return "", 0.0
-    (name, cause), _ = found.most_common(1)[0]
-    reason = CAUSES[cause].format(kind=model.factors[name].kind.__name__)
+    (name, cause, parameter), _ = found.most_common(1)[0]
+    kind = model.factors[name].kind.__name__
+    reason = CAUSES[cause].format(kind=kind, parameter=parameter)
     return f"Site {name!r} cannot be fitted: {reason}.", found.total() / POINTS
+
+
+def raised(model: Model, flags: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yield the site, cause and parameter of each fault, in the order of execution."""
+    for name in model.factors:
+        invalid = (f"the {key}" for key, bad in flags[name]["invalid"].items() if bad)
+        parameter = next(invalid, "a parameter")
+        yield from ((name, cause, parameter) for cause in CAUSES if flags[name][cause])
+
+
+def parameter_constraints(factor: Factor) -> dict[str, Any]:
+    """The fixed constraints on scalar and simplex parameters, by name in `terms`."""
+    declared = getattr(factor.kind, "arg_constraints", None)
+    return {
+        name: constraint
+        for name, constraint in (declared if isinstance(declared, dict) else {}).items()
+        if name in factor.terms
+        and not constraints.is_dependent(constraint)
+        and (constraint.event_dim == 0 or constraint is constraints.simplex)
+    }
 
 
 def points(
@@ -67,6 +90,9 @@ def random_point(model: Model, rng: np.random.Generator) -> tuple[dict, dict]:
     for name, latent in model.latents.items():
         if latent.discrete:
             states[name] = rng.integers(latent.num_states or 1, size=latent.shape)
+        elif same_support(latent.support, constraints.sphere):
+            x = rng.normal(size=latent.shape)
+            states[name] = x / np.linalg.norm(x, axis=-1, keepdims=True)
         else:
             free[name] = rng.uniform(-2, 2, latent.free_shape)
     return free, states
@@ -86,7 +112,12 @@ def faults(model: Model, data: Data, free: Values, states: Values) -> dict[str, 
         reads = {node for e in ancestry([factor.log_prob]) for node in e.inputs}
         arrays = [x for node, x in zip(model.data, data, strict=True) if node in reads]
         broken = ~all_finite((log_prob, gradient))
+        invalid = {
+            name: ~jnp.all(allowed(model.evaluate(factor.terms[name], data, values)))
+            for name, allowed in parameter_constraints(factor).items()
+        }
         return {
+            "invalid": invalid,
             "nan value": broken & factor.observed & ~all_finite(value),
             "support": broken & ~jnp.all(inside),
             "nan data": broken & ~all_finite(arrays),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from numpyro.distributions import constraints
 
@@ -13,7 +14,8 @@ RESHAPES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "sque
 def literal(node: Any) -> float | None:
     """The number that fills a node, if the model's code states it."""
     if not isinstance(node, Node):
-        return float(node) if np.ndim(node) == 0 else None
+        stated = not isinstance(node, jax.core.Tracer) and np.ndim(node) == 0
+        return float(node) if stated else None
     if node.equation and node.equation.name in RESHAPES:
         value = literal(node.equation.inputs[0])
         return None if value is None else float(np.array(value).astype(node.aval.dtype))

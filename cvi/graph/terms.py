@@ -11,8 +11,6 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from cvi.families import VonMisesFisherDistribution
-
 Terms = dict[str, Any]
 
 
@@ -46,19 +44,20 @@ def conditional_autoregression(d: Any, value: Array) -> Terms:
     return {"residual": residual, "precision": 1.0}
 
 
-def parameters(*names: str) -> Callable[[Any, Array], Terms]:
-    return lambda d, value: {name: getattr(d, name) for name in names}
+def chi_square(d: Any, value: Array) -> Terms:
+    return {"concentration": d.concentration, "rate": d.rate}
 
 
 def wishart(d: Any, value: Array) -> Terms:
-    return parameters("concentration", "scale_tril")(d.base_dist, value)
+    base = d.base_dist
+    return {"concentration": base.concentration, "scale_tril": base.scale_tril}
 
 
 def with_matrix(d: Any, value: Array) -> Terms:
     """Add the matrix that the model passed, which the constructor keeps beside its root."""
     names = ("precision_matrix", "covariance_matrix", "scale_tril")
     name = next(name for name in vars(d) if name in names)
-    given = {"deviation": value - d.loc, name: getattr(d, name)}
+    given = {"deviation": value - d.loc, f"given_{name}": getattr(d, name)}
     return multivariate_normal(d, value) | given
 
 
@@ -70,16 +69,7 @@ TERMS: dict[type, Callable[[Any, Array], Terms]] = {
     dist.MultivariateNormal: with_matrix,
     dist.LowRankMultivariateNormal: multivariate_normal,
     dist.CAR: conditional_autoregression,
-    dist.BernoulliProbs: parameters("probs"),
-    dist.BinomialProbs: parameters("probs", "total_count"),
-    dist.CategoricalProbs: parameters("probs"),
-    dist.GeometricProbs: parameters("probs"),
-    dist.MultinomialProbs: parameters("probs", "total_count"),
-    dist.Poisson: parameters("rate"),
-    dist.Beta: parameters("concentration1", "concentration0"),
-    dist.InverseGamma: parameters("concentration", "rate"),
-    dist.VonMises: parameters("loc", "concentration"),
-    VonMisesFisherDistribution: parameters("loc", "concentration"),
+    dist.Chi2: chi_square,
     dist.Wishart: wishart,
     dist.InverseWishart: wishart,
 }

@@ -1,4 +1,4 @@
-"""E log p by row, for the exact types of distribution whose `log_prob` hides it.
+"""E log p by row, for each exact type of distribution that has a conjugate prior.
 
 Any other density is read from its own `log_prob`; `docs/rules.md` lists the outcome.
 A rule multiplies expectations of different terms, so its terms must be independent.
@@ -97,6 +97,37 @@ def beta(
     return logs - gammaln(a) - gammaln(b) + gammaln(a + b)
 
 
+@rule(dist.Dirichlet, value=1, concentration=1)
+def dirichlet(e: Expectation, value: Node, concentration: Node) -> Array:
+    a = e.known(concentration)
+    terms = (a - 1) * e.log(value) - gammaln(a)
+    return event_sum(terms, concentration) + gammaln(event_sum(a, concentration))
+
+
+@rule(dist.Normal, residual=0, scale=0)
+def normal(e: Expectation, residual: Node, scale: Node) -> Array:
+    quadratic = e.power(residual, 2.0) * e.power(scale, -2.0)
+    return -(quadratic + math.log(2 * math.pi)) / 2 - e.log(scale)
+
+
+@rule(dist.HalfNormal, value=0, scale=0)
+def half_normal(e: Expectation, value: Node, scale: Node) -> Array:
+    return normal(e, value, scale) + math.log(2)
+
+
+@rule(dist.Exponential, value=0, rate=0)
+def exponential(e: Expectation, value: Node, rate: Node) -> Array:
+    return e.log(rate) - e.mean(rate) * e.mean(value)
+
+
+@rule(dist.Gamma, value=0, concentration=0, rate=0)
+@rule(dist.Chi2, value=0, concentration=0, rate=0)
+def gamma(e: Expectation, value: Node, concentration: Node, rate: Node) -> Array:
+    a = e.known(concentration)
+    kernel = (a - 1) * e.log(value) - e.mean(rate) * e.mean(value)
+    return kernel + a * e.log(rate) - gammaln(a)
+
+
 @rule(dist.InverseGamma, value=0, concentration=0, rate=0)
 def inverse_gamma(
     e: Expectation, value: Node, concentration: Node, rate: Node
@@ -124,19 +155,19 @@ def von_mises_fisher(
 @rule(
     dist.MultivariateNormal,
     deviation=1,
-    precision_matrix=2,
-    covariance_matrix=2,
-    scale_tril=2,
+    given_precision_matrix=2,
+    given_covariance_matrix=2,
+    given_scale_tril=2,
 )
 def multivariate_normal(e: Expectation, deviation: Node, **matrix: Node) -> Array:
     size, last = deviation.shape[-1], len(deviation.shape) - 1
     ((name, node),) = matrix.items()
-    if name == "scale_tril":
+    if name == "given_scale_tril":
         tril = e.known(node)
         tril = jnp.tril(expand(tril, (*tril.shape[:-2], size, size)))
         precision, log_det = inverse(tril), -log_determinant(tril)
     else:
-        sign = 1 if name == "precision_matrix" else -1
+        sign = 1 if name == "given_precision_matrix" else -1
         precision, log_det = e.matrix(node, sign)
         log_det = sign * log_det[..., 0, 0]
     mean = stretch(e.mean(deviation), size, -1)
