@@ -4,6 +4,6 @@ from cvi import families
 from cvi.infer.autoguide import AutoCVI
 from cvi.infer.cvi import CVI, explain
 from cvi.infer.optimizer import NaturalGradient
-from cvi.results.fit import Fit
+from cvi.results.fit import Fit, load
 
-__all__ = ["CVI", "AutoCVI", "Fit", "NaturalGradient", "explain", "families"]
+__all__ = ["CVI", "AutoCVI", "Fit", "NaturalGradient", "explain", "families", "load"]

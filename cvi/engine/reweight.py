@@ -8,16 +8,21 @@ import jax
 import numpy as np
 from scipy.special import logsumexp, ndtri
 
+from cvi.engine.compile import jit
 from cvi.engine.weights import SOUND_K, Weights, weigh
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
+from cvi.messages.gaussian import Gaussian
+from cvi.messages.hierarchy import Level, fit_centring, moments
 from cvi.messages.joint import OUTER, Joint
 from cvi.messages.probe import Probe, probe
 
 WORK = 5e8  # The effort of one round, unless the dimension calls for more.
 MAX_POINTS = 4096
 MAX_ROUNDS = 6
+WANTED_ESS = 1500
+STRETCH = 0.7  # Of the tails in one dimension; more dimensions can afford less.
 FIELD_DRAWS = 4096  # In one round.
 MAX_DRAWN_FIELD = 3000  # A larger field is never held as draws.
 MAX_STORED = 4_000_000  # The numbers in one round's precision factors.
@@ -45,8 +50,7 @@ class Proposal(NamedTuple):
 
     def refit(self, theta: np.ndarray, weights: Weights) -> "Proposal":
         """Move towards the weighted moments, as far as the weights can be trusted."""
-        values = np.minimum(weights.values, 1 / np.sqrt(len(theta)))
-        values /= values.sum()
+        values = weights.truncated()
         trust = 1 / (1 + 2 * len(self.mean) * np.sum(values**2))
         white = np.linalg.solve(self.root, (theta - self.mean).T).T
         centre = trust * values @ white
@@ -92,7 +96,7 @@ def compile_probe(joint: Joint) -> Callable[..., Probe]:
             lambda x: probe(joint, inputs, q, *x, passes), (theta, noise), len(theta)
         )
 
-    return jax.jit(probes)
+    return jit(probes)
 
 
 @dataclass
@@ -166,26 +170,44 @@ class Sample:
         weights = self.unweighted().values * np.isfinite(gain)
         return float(np.nan_to_num(gain, posinf=0, neginf=0) @ weights / weights.sum())
 
-    def adapt(self) -> None:
+    def recentre(self) -> tuple[Inputs, Q]:
+        """Refit the centring of each effect, and restate q(θ) in its terms."""
+        weights = self.weights().truncated()
+        used = weights > 0
+        weights, free = weights[used], self.joint.outer.unpack(self.theta[used])
+        centring = {}
+        for name, level in self.gather(lambda p: p.levels).items():
+            level = Level(*(x[used] for x in level))
+            centring[name] = fit_centring(level, weights)
+            mean, variance = moments(level.loc, level.variance, centring[name])
+            free[name] = (level.value - mean) / np.sqrt(variance)
+        theta = np.column_stack([x.reshape(len(weights), -1) for x in free.values()])
+        mean = weights @ theta
+        sd = np.sqrt(weights @ (theta - mean) ** 2) / 2
+        inputs = self.inputs._replace(layout={**self.inputs.layout, OUTER: centring})
+        return inputs, {**self.q, OUTER: Gaussian(mean, np.diag(sd), np.log(sd).sum())}
+
+    def adapt(self, rounds: int = MAX_ROUNDS) -> None:
         """Add rounds until the weights are sound and many, or show no sign of that."""
-        size, points = self.joint.outer.size, self.effort.points
-        proposal = self.gaussian()._replace(stretch=0.7 / max(size, 1) ** 0.25)
-        for done in range(1, MAX_ROUNDS + 1):
-            self.extend(proposal)
-            weights, joint = self.weights(), self.joint_weights()
-            if joint and (not size or (joint.ess > 0.05 * len(joint.values))):
-                wanted = joint.pareto_k < SOUND_K and joint.ess > 2000
-                if not size and (
-                    joint.ess > 0.98 * len(joint.values) or joint.ess < 20
-                ):
-                    return
-                if wanted and (weights.pareto_k < SOUND_K - 0.1):
-                    return
-            elif weights.pareto_k < SOUND_K - 0.1 and weights.ess > min(
-                0.6 * points, 1500
-            ):
-                return
-            if done >= 3 and size and weights.ess < 10:
-                return
-            if size:
-                proposal = proposal.refit(self.theta, weights)
+        size = self.joint.outer.size
+        if not self.proposals:
+            self.extend(
+                self.gaussian()._replace(stretch=STRETCH / max(size, 1) ** 0.25)
+            )
+        while len(self.proposals) < rounds and self.wants_more():
+            proposal = self.proposals[-1]
+            self.extend(
+                proposal.refit(self.theta, self.weights()) if size else proposal
+            )
+
+    def wants_more(self) -> bool:
+        on_theta, on_both = self.weights(), self.joint_weights()
+        if not self.joint.outer.size:
+            return bool(on_both and not on_both.even and 20 < on_both.ess < WANTED_ESS)
+        if len(self.proposals) >= 3 and on_theta.ess < 10:
+            return False
+        if on_theta.pareto_k > SOUND_K - 0.1:
+            return True
+        if on_both and on_both.ess > 0.05 * len(on_both.values):
+            return on_both.pareto_k >= SOUND_K or on_both.ess < WANTED_ESS
+        return on_theta.ess < min(0.6 * self.effort.points, WANTED_ESS)

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from cvi.engine.compile import jit
 from cvi.engine.step import Info, State, init, step
 from cvi.messages.block import Block, Inputs, Q
 
 CLEARLY_WORSE = 10.0  # Nats behind the best start.
 APART = 3.0  # Sds between two optima that are not the same one.
+PATIENCE = 20  # Steps over which a start's progress is judged.
 MAX_FAILURES = 5  # Steps without a finite gradient, before a start is given up.
 MAX_ATTEMPTS = 24  # Starting points to try for one that has a finite gradient.
 
@@ -33,13 +35,21 @@ class Climb:
     @property
     def settled_shares(self) -> np.ndarray:
         """The last shares of the ELBO or, if noisy, their mean over the averaged steps."""
-        count = max(int(control.count) for control in self.state.controls.values())
-        finite = [shares for shares in self.shares if np.isfinite(shares).all()]
-        return (
-            np.mean(finite[-(count // 2 + 1) :], axis=0)
-            if finite
-            else np.array(-np.inf)
+        recent = np.array(self.shares[-self.averaged - MAX_FAILURES :])
+        finite = recent[np.isfinite(recent).all(axis=-1)][-self.averaged :]
+        return finite.mean(axis=0) if len(finite) else np.array(-np.inf)
+
+    @property
+    def averaged(self) -> int:
+        """The number of last steps that differ by noise alone."""
+        counts = (
+            int(np.asarray(control.count)) for control in self.state.controls.values()
         )
+        return max(counts) // 2 + 1
+
+    @property
+    def noise(self) -> float:
+        return float(np.std(self.elbos[-self.averaged :]))
 
     @property
     def elbo(self) -> float:
@@ -49,9 +59,11 @@ class Climb:
 def compile_step(blocks: Sequence[Block]) -> Step:
     def keyed(inputs: Inputs, state: State, bits: Any, step_size: Any) -> Any:
         keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
-        return step(blocks, inputs, state, keys, step_size)
+        state, info = step(blocks, inputs, state, keys, step_size)
+        # A weakly typed result would compile the step again when it is passed back.
+        return jax.tree.map(lambda x: x.astype(x.dtype), state), info
 
-    return jax.jit(keyed)
+    return jit(keyed)
 
 
 @dataclass
@@ -81,8 +93,7 @@ class Search:
         return max(x.separation(p[x.name], q[x.name]) for x in self.blocks)
 
     def agree(self, a: Climb, b: Climb) -> bool:
-        noise = sum(np.std(c.elbos[-3:]) for c in (a, b) if len(c.elbos) > 2)
-        margin = 0.5 + 2 * noise * any(block.stochastic for block in self.blocks)
+        margin = 0.5 + 2 * (a.noise + b.noise)
         return abs(a.elbo - b.elbo) < margin and self.separation(a, b) < APART
 
     def rivals(self) -> list[Climb]:
@@ -96,11 +107,14 @@ class Search:
             and self.separation(climb, best) >= APART
         ]
 
-    def run(self, starts: int, most: int, first: Q | None = None) -> None:
-        """Run `starts` starts, and up to `most` until two find the best optimum."""
+    def run(self, starts: int, most: int, adjust: Callable[[Q], Q]) -> None:
+        """Run `starts` starts, and up to `most` until two find the best optimum.
+
+        `adjust` may replace the first starting point.
+        """
         for attempt in range(most + MAX_ATTEMPTS):
             q = {b.name: b.start(self.inputs, self.rng, attempt) for b in self.blocks}
-            climb = self.climb(first if first is not None and not attempt else q)
+            climb = self.climb(q if attempt else adjust(q))
             (self.failures if climb.failed else self.climbs).append(climb)
             count = len(self.climbs)
             if (
@@ -125,7 +139,8 @@ class Search:
                 self.report(len(self.climbs), climb)
                 if climb.converged or climb.failed:
                     break
-                if leader and info.arrived and self.is_redundant(climb, leader):
+                stuck = len(climb.rates) > PATIENCE and not any(climb.rates[-PATIENCE:])
+                if stuck or (leader and self.is_redundant(climb, leader, info.arrived)):
                     break
         except KeyboardInterrupt:
             if not climb.elbos and not leader:
@@ -147,7 +162,13 @@ class Search:
         climb.converged = settled and bool(np.isfinite(climb.elbos[-1]))
         return info
 
-    def is_redundant(self, climb: Climb, leader: Climb) -> bool:
-        """Whether a start has joined the leader, or has come to rest far below it."""
-        behind = climb.elbo < leader.elbo - CLEARLY_WORSE - 3 * np.std(climb.elbos[-4:])
-        return behind or (leader.converged and self.agree(climb, leader))
+    def is_redundant(self, climb: Climb, leader: Climb, arrived: bool) -> bool:
+        """Whether a start has joined the leader, or will stay far below it."""
+        lag = leader.elbo - climb.elbo
+        if lag < CLEARLY_WORSE:
+            return leader.converged and self.agree(climb, leader)
+        recent = climb.elbos[-PATIENCE:]
+        if arrived:
+            return lag > CLEARLY_WORSE + 3 * np.std(recent[-4:])
+        slow = (recent[-1] - recent[0]) * 10 < lag
+        return slow and len(climb.elbos) > 2 * len(leader.elbos) + PATIENCE

@@ -7,7 +7,7 @@ import numpy as np
 from numpyro.infer.importance import _psis_khat
 
 SOUND_K = 0.7
-EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit: k is 0.
+TAME = 3.0  # Weights below this multiple of their mean have no tail to fit: k is 0.
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,17 @@ class Weights:
     @property
     def ess(self) -> float:
         return float(1 / np.sum(self.values**2))
+
+    @property
+    def even(self) -> bool:
+        """Whether reweighting would add more noise than it removes error."""
+        return self.ess > 0.98 * len(self.values)
+
+    def truncated(self) -> np.ndarray:
+        """Weights capped so that at least √n draws count: stable, but biased."""
+        cap = np.sort(self.values)[-int(np.sqrt(len(self.values)))]
+        values = np.minimum(self.values, cap) if cap > 0 else self.values
+        return values / values.sum()
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,6 @@ def weigh(log_weights: np.ndarray) -> Weights:
     shifted = np.where(finite, log_weights - log_weights[finite].max(), -np.inf)
     values = np.exp(shifted)
     values /= values.sum()
-    even = values.max() < EVEN / finite.sum()
+    tame = values.max() < TAME / finite.sum()
     with warnings.catch_warnings(action="ignore"):  # An infinite k says as much.
-        return Weights(values, 0.0 if even else float(_psis_khat(shifted)))
+        return Weights(values, 0.0 if tame else float(_psis_khat(shifted)))

@@ -16,7 +16,7 @@ JOINT_ESS = 400  # What weights on (θ, x) need before they replace the Gaussian
 
 def conclude(sample: Sample) -> tuple[Particles, Evidence]:
     joint, on_theta, on_both = sample.joint, sample.weights(), sample.joint_weights()
-    if on_both and not joint.outer.size and on_both.ess > 0.98 * len(on_both.values):
+    if on_both and not joint.outer.size and on_both.even:
         evidence = Evidence(
             joint.sites, on_both.pareto_k, on_both.ess, False, needed_ess=0
         )

@@ -21,6 +21,11 @@ class Posterior:
             name: x for part in self.parts for name, x in part.sample(rng, n).items()
         }
 
+    def draw(self, key: Array) -> dict[str, Array]:
+        """Draw once; traceable."""
+        pairs = zip(self.parts, jax.random.split(key, len(self.parts)), strict=True)
+        return {name: x for part, key in pairs for name, x in part.draw(key).items()}
+
 
 def generator(key: Array) -> np.random.Generator:
     """Seed a host generator from a JAX key, which compiles nothing."""

@@ -1,5 +1,7 @@
 """From the best start to a `Fit`: reweight, judge and collect."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -8,6 +10,7 @@ from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.guide import joint, marginals
 from cvi.guide.posterior import Posterior
 from cvi.infer.program import Program
+from cvi.infer.resume import flatten
 from cvi.messages.block import PARAMS, Q
 from cvi.messages.field import FIELD
 from cvi.messages.joint import OUTER
@@ -15,52 +18,76 @@ from cvi.plan.choose import Plan
 from cvi.results.fit import Fit, History, Source
 from cvi.results.verdict import Course, judge
 
+RECENTRINGS = 3
+WORTHWHILE = 0.05  # The gain in ELBO for which a new centring is kept.
 RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
 
 
 def conclude(program: Program, search: Search, source: Source) -> Fit:
-    plan, best, inputs, rng = program.plan, search.best, search.inputs, search.rng
+    plan, best, rng = program.plan, search.best, search.rng
     q, parts, evidence = best.state.q, [], []
-    shares = dict(
-        zip((b.name for b in program.blocks), best.settled_shares, strict=True)
-    )
+    names = [block.name for block in program.blocks]
+    shares = dict(zip(names, best.settled_shares, strict=True))
     if plan.factorised:
-        found, item = marginals.conclude(plan.model, plan.factorised, inputs, q, rng)
+        found, item = marginals.conclude(
+            plan.model, plan.factorised, search.inputs, q, rng
+        )
         parts += found
         evidence += [item] if item else []
     if plan.joint.sites:
-        sample = Sample(plan.joint, program.probe, inputs, q, rng)
-        sample.adapt()
+        sample = reweight(program, search)
         particles, item = joint.conclude(sample)
         parts.append(particles)
         evidence.append(item)
         shares |= {FIELD: 0.0, OUTER: sample.elbo()}
+        q = sample.q
+    return Fit(
+        Posterior(tuple(parts), jax.device_get(dict(q.get(PARAMS, {})))),
+        float(sum(shares.values())),
+        best.converged,
+        judge(course(plan, search), evidence),
+        plan.table(search.inputs),
+        history(search),
+        source,
+        flatten(best.state.q),
+    )
 
-    course = Course(
-        exact=plan.exact and (search.one_step or search.step_size == 1),
+
+def reweight(program: Program, search: Search) -> Sample:
+    """Sample around the best start, refitting it while a better centring is to be had."""
+    joint, best, rng = program.plan.joint, search.best, search.rng
+    sample = Sample(joint, program.probe, search.inputs, best.state.q, rng)
+    for _ in range(RECENTRINGS if joint.effects and best.converged else 0):
+        sample.adapt(rounds=1)
+        inputs, start = sample.recentre()
+        climb = replace(search, inputs=inputs, climbs=[]).climb(start)
+        if not (climb.converged and climb.elbo > best.elbo + WORTHWHILE):
+            break
+        best, sample = climb, Sample(joint, program.probe, inputs, climb.state.q, rng)
+    sample.adapt()
+    return sample
+
+
+def course(plan: Plan, search: Search) -> Course:
+    best = search.best
+    return Course(
+        exact=plan.exact and search.step_size == 1,
         converged=best.converged,
         interrupted=search.climbs[-1].interrupted,
-        runaway=runaway(plan, q),
+        runaway=runaway(plan, best.state.q),
         starts=len(search.climbs),
         rivals=len(search.rivals()),
         losers=sum(c.elbo < best.elbo - CLEARLY_WORSE for c in search.climbs),
         confirmed=len(search.climbs) == 1 or search.confirmed(),
     )
-    history = History(
+
+
+def history(search: Search) -> History:
+    best = search.best
+    return History(
         [np.array(climb.elbos) for climb in search.climbs],
         [np.array(climb.rates) for climb in search.climbs],
         kept=[climb is best for climb in search.climbs].index(True),
-    )
-    posterior = Posterior(tuple(parts), jax.device_get(dict(q.get(PARAMS, {}))))
-    elbo, diagnostics = float(sum(shares.values())), judge(course, evidence)
-    return Fit(
-        posterior,
-        elbo,
-        best.converged,
-        diagnostics,
-        plan.table(inputs),
-        history,
-        source,
     )
 
 

@@ -120,7 +120,9 @@ class CVI:
                 one_step,
                 report,
             )
-            search.run(starts, most, partial(restore, self.init._resume if self.init else {}))
+            search.run(
+                starts, most, partial(restore, self.init._resume if self.init else {})
+            )
         return search
 
 

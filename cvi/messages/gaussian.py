@@ -5,7 +5,7 @@ Its moments g = E[r] and R = sym E[r εᵀ] are the natural gradient in whitened
 coordinates: the precision moves to I − ρ R, and the mean by ρ (I − ρ R)⁻¹ g.
 """
 
-from collections.abc import Callable
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,8 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from cvi.messages.batching import batched
-from cvi.messages.block import Block, Draw, Estimate, Inputs, Q
-from cvi.messages.packing import Packing
+from cvi.messages.block import Block, Estimate, Inputs, Q
 
 MAX_GROWTH = 4.0  # Of any variance, in one step.
 FIRST_SCALE = 0.1
@@ -47,15 +46,14 @@ class Direction(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class GaussianBlock(Block):
     name: str
-    packing: Packing
-    log_density: Callable[[Inputs, Q, Array], Array]
+    size: int
     frames: int  # Each is 2 · size draws.
     batch: int  # The draws that fit in memory at once.
     stochastic = True
 
-    @property
-    def size(self) -> int:
-        return self.packing.size
+    @abstractmethod
+    def log_density(self, inputs: Inputs, q: Q, z: Array) -> Array:
+        """The log density that the block is fitted to."""
 
     @property
     def tolerance(self) -> float:
@@ -124,13 +122,6 @@ class GaussianBlock(Block):
         both = jnp.column_stack([eta.root, eta.mean - other.mean])
         spread = jnp.sum(jnp.linalg.solve(other.root, both) ** 2)
         return (spread - self.size) / 2 + other.log_det - eta.log_det
-
-    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
-        gaussian, noise = q[self.name], jax.random.normal(key, (self.size,))
-        log_q = (self.size - noise @ noise) / 2 - gaussian.entropy()
-        return Draw(
-            self.packing.unpack(gaussian.mean + gaussian.root @ noise), {}, log_q
-        )
 
     def separation(self, eta: Gaussian, other: Gaussian) -> float:
         variance = sum(np.sum(np.square(g.root), axis=1) for g in (eta, other)) / 2

@@ -1,9 +1,9 @@
 """Continuous latents with every dependence kept: q(θ, x) = q(θ) q(x | θ)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,22 @@ from cvi.graph.cost import Cost, cost
 from cvi.graph.model import Factor, Model, Values
 from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
 from cvi.messages.field import FIELD, Field, Refit
+from cvi.messages.gaussian import GaussianBlock
+from cvi.messages.hierarchy import Level, find_effects, moments, prior_moments
 from cvi.messages.packing import Packing
 from cvi.messages.quadrature import Pseudo
 
 OUTER = "outer"
+
+
+class Placed(NamedTuple):
+    """θ as the model's latents."""
+
+    free: Values
+    values: Values  # Constrained, and with the model's params.
+    levels: Mapping[str, Level]
+    straightening: Any  # The log Jacobian from θ to `free`.
+    log_jacobian: Any  # From θ to `values`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,21 +57,52 @@ class Joint:
             work += 20 * width
         return Cost(work, width)
 
-    def outer_density(self, inputs: Inputs, q: Q, theta: Array) -> tuple[Values, Any]:
-        """The constrained values of θ, and the log density of the factors on θ alone."""
-        free = self.outer.unpack(theta)
-        values, log_jacobian = self.model.constrain(
-            free, inputs.data, q.get(PARAMS, {})
-        )
-        density = self.model.log_density(self.factors, inputs.data, values)
-        return values, density + log_jacobian
+    @cached_property
+    def effects(self) -> tuple[str, ...]:
+        return find_effects(self.model, self.outer.names)
+
+    def place(self, inputs: Inputs, q: Q, theta: Array) -> Placed:
+        free, values = self.outer.unpack(theta), q.get(PARAMS, {})
+        levels, straightening, log_jacobian = {}, 0.0, 0.0
+        for name, x in free.items():
+            if name in self.effects:
+                prior = prior_moments(self.model, name, inputs.data, values)
+                mean, variance = moments(*prior, inputs.layout[OUTER][name])
+                free[name] = x = mean + jnp.sqrt(variance) * x
+                straightening += jnp.log(variance).sum() / 2
+                levels[name] = Level(*jnp.broadcast_arrays(x, *prior))
+            values, change = self.model.constrain({name: x}, inputs.data, values)
+            log_jacobian += change
+        return Placed(free, values, levels, straightening, log_jacobian + straightening)
+
+    def outer_density(self, inputs: Inputs, q: Q, theta: Array) -> tuple[Placed, Any]:
+        """Place θ, and sum the log densities of the factors on it alone."""
+        placed = self.place(inputs, q, theta)
+        density = self.model.log_density(self.factors, inputs.data, placed.values)
+        return placed, density + placed.log_jacobian
 
     def search_density(self, inputs: Inputs, q: Q, theta: Array) -> Array:
         """L(θ), the density that q(θ) is fitted to."""
-        values, density = self.outer_density(inputs, q, theta)
+        placed, density = self.outer_density(inputs, q, theta)
         if self.field:
-            density += self.field.search_bound(inputs, values, q[FIELD])
+            density += self.field.search_bound(inputs, placed.values, q[FIELD])
         return density
+
+
+@dataclass(frozen=True, eq=False)
+class OuterBlock(GaussianBlock):
+    """q(θ)."""
+
+    joint: Joint
+
+    def log_density(self, inputs: Inputs, q: Q, z: Array) -> Array:
+        return self.joint.search_density(inputs, q, z)
+
+    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
+        gaussian, noise = q[self.name], jax.random.normal(key, (self.size,))
+        log_q = (self.size - noise @ noise) / 2 - gaussian.entropy()
+        placed = self.joint.place(inputs, q, gaussian.mean + gaussian.root @ noise)
+        return Draw(placed.free, {}, log_q - placed.straightening)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +128,8 @@ class FieldBlock(Block):
 
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
         centre = q[OUTER].mean if self.joint.outer.size else np.zeros(0)
-        values, density = self.joint.outer_density(inputs, q, centre)
-        refit = self.field.refit(inputs, values, q[FIELD])
+        placed, density = self.joint.outer_density(inputs, q, centre)
+        refit = self.field.refit(inputs, placed.values, q[FIELD])
         direction = jax.tree.map(jnp.subtract, list(refit.targets), list(q[FIELD]))
         share = refit.bound + density
         if self.joint.outer.size:

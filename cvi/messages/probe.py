@@ -4,7 +4,7 @@ The posterior of the field is q(x | θ) exp(Σ δ), where δ = log likelihood �
 Tilting each group of rows by its own δ shows how far q is off, and corrects it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from cvi.graph.model import Values
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD, Field, Refit
+from cvi.messages.hierarchy import Level
 from cvi.messages.joint import Joint
 from cvi.messages.quadrature import Marginals, Pseudo
 
@@ -29,6 +30,7 @@ class Tilt(NamedTuple):
 
 class Probe(NamedTuple):
     values: Values  # The outer latents, constrained.
+    levels: Mapping[str, Level]
     bound: Array  # L(θ).
     mean: Any = None
     precision: Any = None
@@ -41,14 +43,15 @@ def probe(
     joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array, passes: Array
 ) -> Probe:
     """Probe θ, after `passes` − 1 updates of its own pseudo-observations."""
-    values, density = joint.outer_density(inputs, q, theta)
+    placed, density = joint.outer_density(inputs, q, theta)
+    values = placed.values
     outer, field = {name: values[name] for name in joint.outer.names}, joint.field
     if not field:
-        return Probe(outer, density)
+        return Probe(outer, placed.levels, density)
     pseudo, refit = refine(field, inputs, values, q[FIELD], passes)
     mean, precision, predictors = refit.conditional
     draws = mean + jax.vmap(precision.correlate)(noise)
-    result = Probe(outer, density + refit.bound, mean, precision, draws)
+    result = Probe(outer, placed.levels, density + refit.bound, mean, precision, draws)
     if not field.likelihoods:
         return result
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ LogLikelihood = Callable[[Array], Array]  # From predictors to log densities, by
 class Pseudo(NamedTuple):
     """Gaussian pseudo-observations t(f) = exp(shift · f − ½ precision · f²)."""
 
-    shift: Array
-    precision: Array
+    shift: Any
+    precision: Any
 
     def log_density(self, f: Array) -> Array:
         return (self.shift - self.precision * f / 2) * f

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from cvi.graph.cost import cost
 from cvi.graph.model import Data, Factor, Model
 from cvi.linalg import Structure
 from cvi.messages.block import Block, Inputs
 from cvi.messages.constants import Constants
 from cvi.messages.field import FIELD
-from cvi.messages.joint import Joint
+from cvi.messages.joint import OUTER, Joint
 from cvi.messages.packing import Packing
+from cvi.messages.quadrature import Pseudo
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
 from cvi.plan.field import find_field, structure_finder
 from cvi.plan.joint import MAX_OUTER, describe, joint_blocks, make_joint
@@ -54,10 +57,14 @@ class Plan:
 
     def inputs(self, data: Data) -> Inputs | None:
         """Pair data with the field's structure; None if the field is too costly."""
+        shapes = {name: self.model.latents[name].shape for name in self.joint.effects}
+        layout = {
+            OUTER: {n: Pseudo(np.zeros(s), np.ones(s)) for n, s in shapes.items()}
+        }
         if not self.find_structure:
-            return Inputs(data, {})
+            return Inputs(data, layout)
         structure = self.find_structure(data)
-        return Inputs(data, {FIELD: structure}) if structure else None
+        return Inputs(data, {**layout, FIELD: structure}) if structure else None
 
     def table(self, inputs: Inputs) -> Table:
         table = describe(self.joint, inputs.layout.get(FIELD))

@@ -7,8 +7,7 @@ from cvi.linalg import Structure
 from cvi.messages.batching import batch_size
 from cvi.messages.block import Block
 from cvi.messages.field import Field
-from cvi.messages.gaussian import GaussianBlock
-from cvi.messages.joint import OUTER, FieldBlock, Joint
+from cvi.messages.joint import OUTER, FieldBlock, Joint, OuterBlock
 from cvi.messages.packing import Packing
 from cvi.plan.table import (
     CLOSED_FORM,
@@ -36,12 +35,9 @@ def joint_blocks(joint: Joint) -> tuple[Block, ...]:
     blocks: list[Block] = [FieldBlock(joint, joint.field)] if joint.field else []
     if size := joint.outer.size:
         work, width = joint.cost
-        draws = min(MAX_DRAWS, STEP_WORK / work)
+        draws = min(MAX_DRAWS, 8 + 8 * size, STEP_WORK / work)
         frames = max(int(draws / (2 * size)), 2 if size == 1 else 1)
-        density = joint.search_density
-        blocks.append(
-            GaussianBlock(OUTER, joint.outer, density, frames, batch_size(width))
-        )
+        blocks.append(OuterBlock(OUTER, size, frames, batch_size(width), joint))
     return tuple(blocks)
 
 
@@ -52,7 +48,10 @@ def describe(joint: Joint, structure: Structure | None) -> Table:
     )
     family = "dense Gaussian, unconstrained"
     why = "not Gaussian given the others" if field else "keeps every dependence"
-    latents = [LatentRow(name, OUTER, family, why) for name in joint.outer.names]
+    latents = [
+        LatentRow(name, OUTER, family + ", recentred" * (name in joint.effects), why)
+        for name in joint.outer.names
+    ]
     why = "depends on outer latents alone" if field else "no rule applies"
     factors = [FactorRow(factor.name, MONTE_CARLO, why) for factor in joint.factors]
     if field and structure:

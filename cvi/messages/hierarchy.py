@@ -1,0 +1,96 @@
+"""Straighten the funnel of a hierarchy that lies among the outer latents.
+
+An effect with prior location a and scale s, and a Gaussian likelihood of shift h and
+precision w, has the conditional posterior N(v (a / s² + h), v), with 1 / v = 1 / s² + w.
+q is fitted to the effect standardised by those moments: w = 0 is the non-centred form
+and a large w the centred one. Any h and w give a valid change of variables.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from cvi.graph.model import Model
+from cvi.messages.quadrature import Pseudo
+
+Form = tuple[tuple[str, str], Callable[[Any, Any], tuple[Any, Any]]]
+
+# Two parameters of each prior, and from them a rough location and variance of its
+# unconstrained value.
+LOCATION_SCALE: Form = (("loc", "scale"), lambda loc, scale: (loc, scale**2))
+FORMS: dict[type, Form] = {
+    dist.Cauchy: LOCATION_SCALE,
+    dist.Gumbel: LOCATION_SCALE,
+    dist.Laplace: LOCATION_SCALE,
+    dist.Logistic: LOCATION_SCALE,
+    dist.LogNormal: LOCATION_SCALE,
+    dist.Normal: LOCATION_SCALE,
+    dist.SoftLaplace: LOCATION_SCALE,
+    dist.StudentT: LOCATION_SCALE,
+    dist.Gamma: (("concentration", "rate"), lambda a, b: (jnp.log(a / b), 1 / a)),
+    dist.Beta: (
+        ("concentration1", "concentration0"),
+        lambda a, b: (jnp.log(a / b), 1 / a + 1 / b),
+    ),
+}
+
+
+class Level(NamedTuple):
+    """An effect's unconstrained value, with its prior's location and variance."""
+
+    value: Any
+    loc: Any
+    variance: Any
+
+
+def moments(loc: Any, variance: Any, t: Pseudo) -> tuple[Any, Any]:
+    """The conditional mean and variance of an effect."""
+    shrinkage = 1 / (1 + t.precision * variance)
+    return shrinkage * (loc + t.shift * variance), shrinkage * variance
+
+
+def find_effects(model: Model, outer: Sequence[str]) -> tuple[str, ...]:
+    """The outer latents whose prior's spread is set by earlier ones."""
+    found = []
+    for index, name in enumerate(outer):
+        factor = model.factors[name]
+        keys = FORMS[factor.kind][0] if factor.kind in FORMS else ()
+        if not keys or not all(key in factor.terms for key in keys):
+            continue
+        first, second = (
+            factor.terms[key].unknowns & set(model.latents) for key in keys
+        )
+        spread = {dist.Gamma: first, dist.Beta: first | second}.get(factor.kind, second)
+        aligned = factor.log_prob.shape == model.latents[name].free_shape
+        if spread and aligned and first | second <= set(outer[:index]):
+            found.append(name)
+    return tuple(found)
+
+
+def prior_moments(
+    model: Model, name: str, data: Any, values: Mapping
+) -> tuple[Any, Any]:
+    factor = model.factors[name]
+    keys, form = FORMS[factor.kind]
+    return form(*model.evaluate([factor.terms[key] for key in keys], data, values))
+
+
+def fit_centring(level: Level, weights: np.ndarray) -> Pseudo:
+    """Choose each effect's h and w to make weighted draws of it most likely."""
+    typical = np.exp(np.tensordot(weights, np.log(level.variance), 1))
+    best, best_score = Pseudo(0 * typical, 0 * typical), -np.inf
+    for precision in np.multiply.outer(np.logspace(-2, 6, 33), 1 / typical):
+        centre, variance = moments(
+            level.loc, level.variance, Pseudo(0 * typical, precision)
+        )
+        residual = level.value - centre
+        shift = np.tensordot(weights, residual, 1) / np.tensordot(weights, variance, 1)
+        misfit = (residual - shift * variance) ** 2 / variance + np.log(variance)
+        score = -np.tensordot(weights, misfit, 1)
+        pairs = zip((shift, precision), best, strict=True)
+        best = Pseudo(*(np.where(score > best_score, new, old) for new, old in pairs))
+        best_score = np.fmax(score, best_score)
+    return best
