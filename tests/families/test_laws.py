@@ -360,7 +360,12 @@ def test_draws_and_their_gradients_are_unbiased(family):
     tangent = np.random.default_rng(1).normal(size=eta.shape)
 
     def statistics(eta):
-        return family.statistics(family.sample(jax.random.key(0), eta, (20_000,)))
+        # In chunks: jaxlib 0.10 can deadlock on large batches of triangular solves.
+        chunks = jax.lax.map(
+            lambda key: family.statistics(family.sample(key, eta, (100,))),
+            jax.random.split(jax.random.key(0), 200),
+        )
+        return chunks.reshape(-1, *eta.shape)
 
     draws, slopes = on_host(lambda: jax.jvp(statistics, (eta,), (tangent,)))()
     assert_mean(draws, f.expectation(eta))
