@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -188,11 +189,11 @@ def faults(name: str, x: Any) -> Iterator[str]:
         try:
             array = as_array(x)
         except ValueError:
-            yield f"The argument `{name}` is ragged: pad its rows to one length, and mask."
+            yield f"The argument `{name}` is ragged: pad and mask its rows."
             return
         if not is_numeric(array):
             kinds = ", ".join(sorted({type(item).__name__ for item in array.flat}))
             yield (
-                f"The argument `{name}` holds {kinds}, not numbers alone: encode labels "
-                "as integers from 0, and missing values as NaN."
+                f"The argument `{name}` holds {kinds}, not numbers alone: encode "
+                "labels as integers from 0, and missing values as NaN."
             )

@@ -5,17 +5,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.lax import GatherScatterMode as Mode
 from numpyro.distributions import constraints
 
 from cvi.graph import host
-from cvi.graph.diagnose import points
-from cvi.graph.expression import Equation, Node, ancestry
+from cvi.graph.diagnose import parameter_constraints, points
+from cvi.graph.expression import Node, ancestry
+from cvi.graph.lookups import Lookup, lookups, variants
 from cvi.graph.model import Data, Factor, Model
 
 
 def check_values(model: Model, data: Data) -> None:
-    """Refuse observations and fixed parameters that their distribution does not allow."""
+    """Refuse observations and fixed parameters that their distribution forbids."""
     tests = [
         (factor, *test)
         for factor in model.factors.values()
@@ -50,8 +50,8 @@ def tests_of(factor: Factor) -> Iterator[tuple[Node, Any, str]]:
             "its observations contain NaN or infinity ({}). Drop those rows, or mask "
             "them with obs_mask= or numpyro.handlers.mask",
         )
-    for name, constraint in fixed_constraints(factor.kind).items():
-        if name in factor.terms and not factor.terms[name].unknowns:
+    for name, constraint in parameter_constraints(factor).items():
+        if constraint is not constraints.real and not factor.terms[name].unknowns:
             yield (
                 factor.terms[name],
                 constraint,
@@ -65,18 +65,6 @@ def tests_of(factor: Factor) -> Iterator[tuple[Node, Any, str]]:
             f"an observation lies outside the support of {kind} ({{}}). Correct the "
             "data, or choose a distribution that allows it",
         )
-
-
-def fixed_constraints(kind: Any) -> dict[str, Any]:
-    """The constraints on a distribution's parameters that are cheap and say something."""
-    declared = kind.arg_constraints if isinstance(kind.arg_constraints, dict) else {}
-    return {
-        name: constraint
-        for name, constraint in declared.items()
-        if not constraints.is_dependent(constraint)
-        and constraint is not constraints.real
-        and (constraint.event_dim == 0 or constraint is constraints.simplex)
-    }
 
 
 def first(bad: np.ndarray, array: np.ndarray, by_vector: bool) -> str:
@@ -100,77 +88,33 @@ def check_indices(model: Model, data: Data) -> None:
         for name, x in model.latents.items()
         if x.num_states
     }
-    sites = {name: factor.log_prob for name, factor in model.factors.items()}
-    lookups = [
-        (e, axis)
-        for e in ancestry(jax.tree.leaves((sites, model.deterministic)))
-        for axis in indexed_axes(e)
-        if axis[0].unknowns <= last.keys()
+    densities = {name: factor.log_prob for name, factor in model.factors.items()}
+    found = [
+        x
+        for x in lookups(densities, model.deterministic)
+        if x.indices.unknowns <= last.keys()
     ]
-    known = model.known(data, last)
-    indices = host.compute([node for _, (node, *_) in lookups], known)
-    for (e, (node, column, size, width)), index in zip(lookups, indices, strict=True):
-        index = index[..., column] if index.ndim else index
-        outside = index[(index < 0) | (index > size - width)]
-        if outside.size and (site := affected_site(model, data, last, e)):
-            raise ValueError(out_of_range(site, node, int(outside[0]), size))
+    arrays = host.compute([x.indices for x in found], model.known(data, last))
+    for x, array in zip(found, arrays, strict=True):
+        index = array[..., x.column] if array.ndim else array
+        outside = index[(index < 0) | (index > x.size - x.width)]
+        if outside.size and (site := affected_site(model, data, last, x)):
+            raise ValueError(out_of_range(site, x.indices, int(outside[0]), x.size))
 
 
-def indexed_axes(e: Equation) -> list[tuple[Node, int, int, int]]:
-    """For each axis indexed: the indices, their column, its size and the slice's."""
-    shape, params = e.inputs[0].shape if e.inputs else (), e.params
-    if e.name in ("dynamic_slice", "dynamic_update_slice"):
-        widths = params.get("slice_sizes") or e.inputs[1].shape
-        starts = e.inputs[len(e.inputs) - len(shape) :]
-        return [(x, 0, n, w) for x, n, w in zip(starts, shape, widths, strict=True)]
-    if e.name == "gather" and params["mode"] != Mode.CLIP and not is_filled(e):
-        axes, widths = (
-            params["dimension_numbers"].start_index_map,
-            params["slice_sizes"],
-        )
-        return [(e.inputs[1], i, shape[a], widths[a]) for i, a in enumerate(axes)]
-    # JAX's own routines on data, such as `repeat`, rely on dropped updates.
-    if e.name.startswith("scatter") and params["mode"] != Mode.CLIP:
-        axes = params["dimension_numbers"].scatter_dims_to_operand_dims
-        if e.outputs[0].unknowns:
-            return [(e.inputs[1], i, shape[a], 1) for i, a in enumerate(axes)]
-    return []
-
-
-def is_filled(gather: Equation) -> bool:
-    """Whether the model chose a value for indices out of range; JAX's are extreme."""
-    fill = gather.params["fill_value"]
-    chosen = fill is not None and (abs(float(fill)) < 2**31 - 1 or np.isinf(fill))
-    return gather.params["mode"] == Mode.FILL_OR_DROP and bool(chosen)
-
-
-def affected_site(model: Model, data: Data, states: dict, e: Equation) -> str | None:
+def affected_site(model: Model, data: Data, states: dict, lookup: Lookup) -> str | None:
     """The first site whose value changes with what indices out of range yield."""
-
-    def users(sites: Any) -> dict[str, Any]:
-        return {n: x for n, x in sites.items() if e in ancestry(jax.tree.leaves(x))}
-
-    sites = users({name: factor.log_prob for name, factor in model.factors.items()})
-    sites = sites or users(model.deterministic)
-    if e.name.startswith("dynamic"):
-        return next(iter(sites))
-    variants = [{"mode": Mode.FILL_OR_DROP}, {"mode": Mode.CLIP}]
-    if e.name == "gather":
-        fills = (0.25, 0.75) if e.outputs[0].aval.dtype.kind == "f" else (0, 1)
-        variants = [variants[0] | {"fill_value": fill} for fill in fills]
-
-    def under(variant: dict, data: Data, values: dict) -> Any:
-        inputs = model.evaluate(e.inputs, data, values)
-        result = e.source.primitive.bind(*inputs, **(e.params | variant))
-        return model.evaluate(sites, data, values, {e.outputs[0]: result})
+    e, sites = lookup.equation, lookup.users()
 
     def both(data: Data, values: dict) -> list:
-        return [under(variant, data, values | states) for variant in variants]
+        values = values | states
+        results = variants(e, model.evaluate(e.inputs, data, values))
+        return [model.evaluate(sites, data, values, {e.outputs[0]: x}) for x in results]
 
     for a, b in points(model, data, both):
         for name in sites:
             pairs = zip(*map(jax.tree.leaves, (a[name], b[name])), strict=True)
-            if not all(np.allclose(x, y, rtol=1e-6, atol=0) for x, y in pairs):
+            if not all(np.allclose(x, y, rtol=1e-12, atol=0) for x, y in pairs):
                 return name
     return None
 

@@ -67,7 +67,7 @@ def one_for_nan(x: Any) -> Any:
 
 
 def is_faithful(model: Model, filled: Model, data: Data) -> bool:
-    """Whether filling leaves every row's density as it was; refuse NaN that reaches one."""
+    """Whether filling leaves each row's density alone; refuse NaN that reaches one."""
     pairs = {
         name: (factor.log_prob, filled.factors[name].log_prob)
         for name, factor in model.factors.items()

@@ -257,7 +257,10 @@ def explain_control_flow(
         with jax.ensure_compile_time_eval():
             run(model, arguments, value_of)
 
-    attempt(None, 0)
+    try:
+        attempt(None, 0)
+    except Exception:  # The model fails even when every latent is concrete.
+        return
     for name in seen:
         try:
             jax.eval_shape(lambda zero, name=name: attempt(name, zero), 0)

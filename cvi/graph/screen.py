@@ -16,7 +16,7 @@ models: WeakValueDictionary[Hashable, Model] = WeakValueDictionary()
 
 
 def screen(reading: Reading) -> Reading:
-    """Refuse invalid data, set masked NaN aside, and take a private copy of the rest."""
+    """Refuse invalid data, set masked NaN aside, and copy the rest to the device."""
     # JAX mistakes the type of a NumPy array that it has met in another precision.
     views = [
         np.asarray(x).view() if isinstance(x, np.ndarray) else x for x in reading.data

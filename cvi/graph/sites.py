@@ -43,7 +43,9 @@ def density(site: Site, value: Any) -> dict[str, Any]:
     """Compute the array fields of a site's `Factor`."""
     fn, value = site["fn"], widen(value)
     base, mask = unwrap(fn)
-    check_alignment(site["name"], base.shape(), value.shape)
+    if site["is_observed"]:
+        for shape in (base.shape(), fn.shape()):
+            check_alignment(site["name"], shape, value.shape)
     shape = jnp.broadcast_shapes(fn.shape(), value.shape)
     rows = shape[: len(shape) - base.event_dim]
     if mask is False:
@@ -103,9 +105,10 @@ def kind(site: Site) -> type:
 def check_alignment(name: str, shape: tuple[int, ...], value: tuple[int, ...]) -> None:
     """Refuse a column against a row, which would broadcast to a square."""
     n = int(np.prod(value))
-    if n > 1 and {shape, value} == {(n, 1), (n,)}:
+    pairs = [((n, 1), (n,)), ((n,), (n, 1)), ((n, n), (n, 1))]
+    if n > 1 and (shape, value) in pairs:
         raise ValueError(
-            f"Site {name!r} has a value of shape {value} but parameters of shape "
+            f"Site {name!r} has a value of shape {value} but a distribution of shape "
             f"{shape}, which broadcast to {(n, n)} rows. Give both the same shape, "
             "for example with ravel()."
         )

@@ -7,7 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
@@ -116,6 +116,7 @@ def test_models_that_need_concrete_data(form, count):
     assert run(model, form(GROUP), Y).elbo == evidence(np.eye(3)[GROUP], Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [bool, np.uint8])
 def test_small_outcomes_as_arguments_and_in_closures(dtype):
     def model(y):
@@ -156,6 +157,18 @@ def test_arrays_shared_with_float32_svi(closure, svi_first):
     assert fit.elbo == evidence(x, y)
 
 
+@pytest.mark.slow
+def test_a_closure_shared_with_float32_mcmc():
+    x, y = X / 30 + 0.2, Y + 0.2
+
+    def model():
+        regression(x, y)
+
+    mcmc = MCMC(NUTS(model), num_warmup=2, num_samples=2, progress_bar=False)
+    mcmc.run(KEY)
+    assert run(model).elbo == evidence(x, y)
+
+
 def with_gaps(a):
     return np.where(KEPT.reshape(-1, *[1] * (a.ndim - 1)), a, np.nan)
 
@@ -185,6 +198,7 @@ def test_a_mask_derived_from_the_covariate_itself():
     np.testing.assert_array_equal(np.isfinite(fit.sample(KEY, 2)["mean"][0]), KEPT)
 
 
+@pytest.mark.slow
 def test_masked_covariates_of_a_nonconjugate_model():
     def model(x, y, mask):
         rate = jnp.exp(numpyro.sample("b", dist.Normal()) * x)
