@@ -1,28 +1,29 @@
 """The result of a run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
+from numpyro.infer import NUTS
 
-from cvi.graph.arguments import Arguments
-from cvi.graph.model import Data, Model
 from cvi.guide.posterior import Posterior, generator
 from cvi.plan.table import Table
+from cvi.results import archive, export, nuts, plot, summary
+from cvi.results.draws import Draws, copies
+from cvi.results.guide import FittedGuide
+from cvi.results.outline import DETERMINISTIC, LATENT, named, select
+from cvi.results.predict import predict
+from cvi.results.signature import retrace, sign, verify
+from cvi.results.source import Source
 from cvi.results.verdict import Diagnostics
-
-
-class Source(NamedTuple):
-    """What was fitted."""
-
-    function: Callable[..., Any]
-    arguments: Arguments
-    model: Model
-    data: Data
 
 
 class History(NamedTuple):
@@ -35,7 +36,14 @@ class History(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
-    """A fitted posterior."""
+    """A fitted posterior, which every method describes.
+
+    Attributes:
+        elbo: The ELBO before any reweighting; the log evidence if the fit is exact.
+        converged: Whether the start that was kept met the stop rule.
+        diagnostics: The verdict, with its reason and remedy.
+        plan: Each latent's block and family, and each factor's method.
+    """
 
     _posterior: Posterior
     elbo: float
@@ -44,22 +52,283 @@ class Fit:
     plan: Table
     _history: History
     _source: Source
+    _resume: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def elbo_trace(self) -> np.ndarray:
+        """The ELBO at each step of the start that was kept."""
         return self._history.elbos[self._history.kept]
 
     @property
     def num_steps(self) -> int:
+        """The steps of the start that was kept."""
         return len(self.elbo_trace)
 
-    def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, np.ndarray]:
+    @property
+    def guide(self) -> Callable[..., dict[str, Array]]:
+        """A guide for `Predictive`, which treats new arguments as `predict` does."""
+        return FittedGuide(self._posterior, self._source)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The `params` that go with `guide`: those of the model's `param` sites."""
+        return copies(self._posterior.params)
+
+    def sample(
+        self,
+        rng_key: Array,
+        num_samples: int = 1000,
+        *,
+        return_sites: Iterable[str] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Draw the latent and deterministic sites, or only `return_sites`.
+
+        A loaded fit leaves out the deterministic sites that need the training data.
+        """
         with jax.enable_x64(True):
-            return self._posterior.sample(generator(rng_key), num_samples)
+            latents = self._latents(generator(rng_key), num_samples)
+            return self._complete(latents, num_samples, return_sites)
 
     def marginal(self, site: str) -> Distribution:
+        """One latent's distribution, where the fit has it in closed form."""
         with jax.enable_x64(True):
             for part in self._posterior.parts:
                 if site in part.sites and (found := part.marginal(site)) is not None:
-                    return found
+                    return jax.tree.map(np.array, found)
+        select(named(self._source.record.outline, LATENT, DETERMINISTIC), [site])
         raise ValueError(f"{site!r} has no marginal in closed form; use Fit.sample.")
+
+    def predict(
+        self,
+        rng_key: Array,
+        *args: Any,
+        num_samples: int = 1000,
+        return_sites: Iterable[str] | None = None,
+        **kwargs: Any,
+    ) -> dict[str, np.ndarray]:
+        """Draw every site of the model called with `*args` and `**kwargs`.
+
+        A latent that has grown keeps its leading entries, and draws the others from its
+        prior given its parents. One with an entry for each observation is drawn afresh
+        if the rows are new. Pass None for the observations that are to be predicted.
+        """
+        rng, params = generator(rng_key), self._posterior.params
+        with jax.enable_x64(True):
+            latents = self._latents(rng, num_samples)
+            return predict(
+                self._source,
+                (args, kwargs),
+                latents,
+                params,
+                rng,
+                num_samples,
+                return_sites,
+            )
+
+    def print_summary(
+        self, prob: float = 0.9, exclude_deterministic: bool = True
+    ) -> None:
+        """Print each latent's mean, sd, median and central interval, and the verdict."""
+        draws = self._typical(deterministic=not exclude_deterministic)
+        print(f"{summary.table(draws, prob)}\n\n{self!r}")
+
+    def to_arviz(
+        self,
+        rng_key: Array | None = None,
+        num_samples: int = 1000,
+        *,
+        log_likelihood: bool = True,
+        prior: bool = False,
+        prior_predictive: bool = False,
+        posterior_predictive: bool = False,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        return_sites: Iterable[str] | None = None,
+    ) -> Any:
+        """Export one chain of draws: a `DataTree`, or `InferenceData` before ArviZ 1.
+
+        Args:
+            rng_key: The key of the draws, which are those of `sample`; 0 by default.
+            num_samples: The number of draws in each group.
+            log_likelihood: Whether to add each observation's log likelihood.
+            prior: Whether to add draws from the prior.
+            prior_predictive: Whether to add observations drawn from the prior.
+            posterior_predictive: Whether to add observations drawn from each draw.
+            coords: Labels by dimension.
+            dims: Dimensions by site or argument, in place of the names of plates.
+            return_sites: The sites of the posterior and prior, if not all.
+        """
+        source, params, n = self._source, self._posterior.params, num_samples
+        rng = default_generator() if rng_key is None else generator(rng_key)
+        asked = {
+            "prior": prior,
+            "prior_predictive": prior_predictive,
+            "posterior_predictive": posterior_predictive,
+        }
+        if source.arguments is None and any(asked.values()):
+            raise ValueError(
+                "A loaded fit has no training data, so it exports its posterior alone. "
+                "Use Fit.predict with the model's arguments for predictive draws."
+            )
+        with jax.enable_x64(True):
+            latents = self._latents(rng, n)
+            groups, counted = (
+                {"posterior": self._complete(latents, n, return_sites)},
+                {},
+            )
+            if source.arguments is not None:
+                data, counted = export.data_groups(source)
+                groups |= data
+                if log_likelihood:
+                    groups["log_likelihood"] = export.log_likelihood(
+                        source, latents, params, n
+                    )
+            if posterior_predictive:
+                observed = list(export.observations(source))
+                groups["posterior_predictive"] = export.replicate(
+                    source, observed, latents, params, rng, n
+                )
+            if prior or prior_predictive:
+                sites = list(groups["posterior"])
+                found = export.prior_groups(source, sites, params, rng, n)
+                groups |= {name: group for name, group in found.items() if asked[name]}
+        attrs = {
+            "inference_library": "numpyro-cvi",
+            "elbo": self.elbo,
+            "converged": int(self.converged),  # netCDF has no booleans.
+            **vars(self.diagnostics),
+        }
+        outline = source.record.outline
+        return export.assemble(
+            groups, counted, outline, coords or {}, dims or {}, attrs
+        )
+
+    def to_nuts(self, **kwargs: Any) -> NUTS:
+        """A NUTS kernel that starts at a draw, with the fit's spread as its metric.
+
+        The mass matrix is dense up to 100 unconstrained numbers, and goes on adapting
+        unless the verdict is "exact" or "good". Keyword arguments go to `NUTS`.
+        """
+        adapt = self.diagnostics.verdict not in ("exact", "good")
+        options = {"adapt_mass_matrix": adapt, **kwargs}
+        return nuts.kernel(self._posterior, self._source, options)
+
+    def plot_convergence(self) -> Any:
+        """Plot each start's ELBO and step size, and return the matplotlib figure."""
+        return plot.convergence(*self._history)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the fit, without its training data, to one file for `cvi.load`."""
+        source = self._source
+        signature = source.signature
+        if source.arguments is not None:
+            signature = sign(source.function, source.arguments)
+        content = {
+            "posterior": self._posterior,
+            "elbo": float(self.elbo),
+            "converged": bool(self.converged),
+            "diagnostics": self.diagnostics,
+            "plan": self.plan,
+            "history": self._history._asdict(),
+            "record": source.record,
+            "signature": signature,
+            "resume": self._resume,
+        }
+        archive.write(path, content)
+
+    def __repr__(self) -> str:
+        return f"{self._headline()}\n{self.diagnostics}"
+
+    def _repr_html_(self) -> str:
+        draws = self._typical(deterministic=False)
+        return summary.page(self._headline(), str(self.diagnostics), draws)
+
+    def _headline(self) -> str:
+        state = "converged" if self.converged else "not converged"
+        steps = f"{self.num_steps} step" + "s" * (self.num_steps != 1)
+        return f"CVI fit: ELBO {self.elbo:.2f}, {state} after {steps}."
+
+    def _latents(self, rng: np.random.Generator, n: int) -> Draws:
+        if not isinstance(n, numbers.Integral) or n < 1:
+            raise ValueError(f"num_samples must be a positive integer, not {n!r}.")
+        return self._posterior.sample(rng, n)
+
+    def _complete(
+        self, latents: Draws, n: int, return_sites: Iterable[str] | None
+    ) -> Draws:
+        """Add the deterministic sites, and keep what was asked for in model order."""
+        source, model = self._source, self._source.model
+        if model and not model.deterministic:
+            return {name: latents[name] for name in select(model.latents, return_sites)}
+        names = select(
+            named(source.record.outline, LATENT, DETERMINISTIC), return_sites
+        )
+        nodes = {
+            name: x
+            for name, x in (model.deterministic if model else {}).items()
+            if name in names and source.can_compute(x)
+        }
+        if nodes:
+            latents = latents | source.compute(
+                nodes, latents, self._posterior.params, n
+            )
+        if return_sites is not None and (
+            gone := [x for x in names if x not in latents]
+        ):
+            raise ValueError(
+                f"{gone[0]!r} needs the training data, which a loaded fit lacks. Use "
+                "Fit.predict with the model's arguments."
+            )
+        return {name: latents[name] for name in names if name in latents}
+
+    def _typical(self, deterministic: bool) -> Draws:
+        """The draws behind a summary: fewer of them if the model is large."""
+        outline = self._source.record.outline
+        sites = named(outline, LATENT)
+        shown = named(outline, LATENT, DETERMINISTIC) if deterministic else sites
+        size = sum(math.prod(outline[name].shape) for name in shown)
+        n = int(np.clip(2e7 / size, 200, 4000))
+        with jax.enable_x64(True):
+            latents = self._latents(default_generator(), n)
+            return self._complete(latents, n, None if deterministic else sites)
+
+
+def load(
+    path: str | os.PathLike,
+    model: Callable[..., Any],
+    *,
+    families: Iterable[Any] | Mapping[str, Any] = (),
+) -> Fit:
+    """Read a fit that `Fit.save` wrote.
+
+    Args:
+        path: The file.
+        model: The model that was fitted. One with other sites is refused.
+        families: Any user-defined families in the fit, as a list or as given to `CVI`.
+    """
+    custom = families.values() if isinstance(families, Mapping) else families
+    saved, graph, data = archive.read(path, custom), None, []
+    if signature := saved["signature"]:
+        verify(model, signature)
+        graph, data = retrace(model, signature.arguments)
+    else:
+        warnings.warn(
+            "The fit's model cannot be traced without its training arguments, so "
+            "nothing checks that this is the same model.",
+            stacklevel=2,
+        )
+    return Fit(
+        saved["posterior"],
+        saved["elbo"],
+        saved["converged"],
+        saved["diagnostics"],
+        saved["plan"],
+        History(**saved["history"]),
+        Source(model, None, graph, data, saved["record"], signature),
+        saved["resume"],
+    )
+
+
+def default_generator() -> np.random.Generator:
+    """The generator of `jax.random.key(0)`, without compiling that."""
+    return np.random.default_rng(np.zeros(2, np.uint32))

@@ -1,0 +1,189 @@
+"""The saved-fit file: arrays and JSON in one `.npz`. See docs/format.md."""
+
+import dataclasses
+import json
+import math
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from cvi import families
+from cvi.guide.particles import Particles
+from cvi.guide.posterior import Posterior
+from cvi.linalg.arrow import ArrowFactor
+from cvi.linalg.band import BandFactor
+from cvi.linalg.blocks import BlockFactor
+from cvi.linalg.dense import DenseFactor
+from cvi.linalg.dual import DualFactor, LowRankRoot
+from cvi.linalg.layout import Layout
+from cvi.plan.table import FactorRow, LatentRow, Table
+from cvi.results.outline import Entry
+from cvi.results.rows import Witness
+from cvi.results.signature import Blank, BlankFrame, Signature
+from cvi.results.source import Record
+from cvi.results.verdict import Diagnostics
+
+FORMAT, VERSION, HEADER = "numpyro-cvi fit", 1, "fit.json"
+
+# The tags and their classes' field names are the format: they outlive any renaming.
+TYPES: dict[str, type] = {
+    "posterior": Posterior,
+    "part.particles": Particles,
+    "precision.dense": DenseFactor,
+    "precision.blocks": BlockFactor,
+    "precision.band": BandFactor,
+    "precision.arrow": ArrowFactor,
+    "precision.dual": DualFactor,
+    "precision.low_rank": LowRankRoot,
+    "precision.layout": Layout,
+    "family.bernoulli": families.Bernoulli,
+    "family.beta": families.Beta,
+    "family.categorical": families.Categorical,
+    "family.dirichlet": families.Dirichlet,
+    "family.gamma": families.Gamma,
+    "family.inverse_gamma": families.InverseGamma,
+    "family.inverse_wishart": families.InverseWishart,
+    "family.multivariate_normal": families.MultivariateNormal,
+    "family.normal": families.Normal,
+    "family.von_mises": families.VonMises,
+    "family.von_mises_fisher": families.VonMisesFisher,
+    "family.wishart": families.Wishart,
+    "diagnostics": Diagnostics,
+    "plan": Table,
+    "plan.latent": LatentRow,
+    "plan.factor": FactorRow,
+    "record": Record,
+    "record.site": Entry,
+    "record.witness": Witness,
+    "signature": Signature,
+    "signature.array": Blank,
+    "signature.frame": BlankFrame,
+}
+TAGS = {kind: tag for tag, kind in TYPES.items()}
+CUSTOM = "custom."  # Followed by the name of a user's family.
+
+
+def encode(x: Any, arrays: list[np.ndarray]) -> Any:
+    """Turn a value into JSON, and append the arrays in it to `arrays`."""
+    if isinstance(x, np.generic):
+        x = x.item()
+    if isinstance(x, np.ndarray | jax.Array):
+        arrays.append(np.asarray(x))
+        return {"array": f"{len(arrays) - 1}.npy"}
+    if isinstance(x, float) and not math.isfinite(x):
+        return {"float": str(x)}
+    if x is None or isinstance(x, bool | int | float | str):
+        return x
+    if type(x) is tuple:
+        return [encode(item, arrays) for item in x]
+    if type(x) is list:
+        return {"list": encode(tuple(x), arrays)}
+    if type(x) is dict:
+        return {"dict": encode(tuple(x.items()), arrays)}
+    tag = TAGS.get(type(x))
+    if not tag and isinstance(x, families.Family):
+        tag = CUSTOM + type(x).__name__
+    if not tag:
+        raise TypeError(
+            f"A {type(x).__name__} cannot be saved. The value of a param site must be "
+            "arrays, or dicts, lists and tuples of them."
+        )
+    fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
+    names = getattr(x, "_fields", [field.name for field in fields])
+    return {"type": tag, "fields": {n: encode(getattr(x, n), arrays) for n in names}}
+
+
+def decode(x: Any, arrays: Mapping[str, np.ndarray], types: Mapping[str, type]) -> Any:
+    match x:
+        case list():
+            return tuple(decode(item, arrays, types) for item in x)
+        case {"array": name}:
+            return arrays[name]
+        case {"float": text}:
+            return float(text)
+        case {"list": items}:
+            return list(decode(items, arrays, types))
+        case {"dict": pairs}:
+            return dict(decode(pairs, arrays, types))
+        case {"type": tag, "fields": fields}:
+            if tag.startswith(CUSTOM) and tag not in types:
+                name = tag.removeprefix(CUSTOM)
+                raise ValueError(
+                    f"This fit uses the family {name}, which is not built in. Pass it "
+                    f"as cvi.load(path, model, families=[{name}])."
+                )
+            return types[tag](
+                **{n: decode(v, arrays, types) for n, v in fields.items()}
+            )
+    return x
+
+
+def write(path: str | os.PathLike, content: dict[str, Any]) -> None:
+    """Write beside the target and then rename, so that it is never left half written."""
+    arrays: list[np.ndarray] = []
+    encoded = {name: encode(x, arrays) for name, x in content.items()}
+    header = {"format": FORMAT, "version": VERSION, "fit": encoded}
+    path = Path(path)
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with open(temporary, "xb") as file:
+            with zipfile.ZipFile(
+                file, "w", zipfile.ZIP_DEFLATED, compresslevel=1
+            ) as archive:
+                archive.writestr(HEADER, json.dumps(header, allow_nan=False))
+                for place, array in enumerate(arrays):
+                    with archive.open(f"{place}.npy", "w", force_zip64=True) as entry:
+                        np.save(entry, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike, custom: Iterable[Any]) -> dict[str, Any]:
+    damaged = f"{os.fspath(path)!r} is not a saved fit, or is truncated or damaged."
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                header = json.loads(archive.read(HEADER))
+                arrays = {
+                    name: np.load(archive.open(name), allow_pickle=False)
+                    for name in archive.namelist()
+                    if name.endswith(".npy")
+                }
+            ours, newer = header["format"] == FORMAT, header["version"] > VERSION
+        except UNREADABLE as error:
+            raise ValueError(damaged) from error
+    if not ours:
+        raise ValueError(damaged)
+    if newer:
+        raise ValueError(
+            f"{os.fspath(path)!r} has format version {header['version']}, and this "
+            f"release reads up to {VERSION}. Upgrade numpyro-cvi."
+        )
+    kinds = [x if isinstance(x, type) else type(x) for x in custom]
+    types = TYPES | {CUSTOM + kind.__name__: kind for kind in kinds}
+    try:
+        return {name: decode(x, arrays, types) for name, x in header["fit"].items()}
+    except (KeyError, TypeError) as error:
+        raise ValueError(damaged) from error
+
+
+UNREADABLE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)

@@ -1,0 +1,172 @@
+"""A fit as ArviZ data."""
+
+import importlib
+import importlib.metadata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from cvi.graph import host
+from cvi.graph.expression import derive
+from cvi.graph.model import Factor, Values
+from cvi.results.draws import Draws
+from cvi.results.outline import DETERMINISTIC, LATENT, OBSERVED, Outline, named
+from cvi.results.predict import Call
+from cvi.results.rows import named_arrays
+from cvi.results.source import Source
+
+Groups = dict[str, Draws]
+BY_OBSERVATION = (
+    "log_likelihood",
+    "observed_data",
+    "prior_predictive",
+    "posterior_predictive",
+)
+
+
+def observations(source: Source) -> dict[str, Factor]:
+    """The observed sites, less `factor` sites and those that are masked out whole."""
+    assert source.model
+    factors = (source.model.factors[n] for n in named(source.record.outline, OBSERVED))
+    return {f.name: f for f in factors if f.kind is not dist.ImproperUniform}
+
+
+def event_axes(factor: Factor) -> tuple[int, ...]:
+    """The axes of a factor's rows that `to_event` made part of one observation."""
+    return tuple(range(len(factor.event_shape) - factor.event_dim, 0))
+
+
+def log_likelihood(source: Source, latents: Draws, params: Values, n: int) -> Draws:
+    nodes = {
+        name: derive(lambda x, axes=event_axes(factor): x.sum(axes), factor.log_prob)
+        for name, factor in observations(source).items()
+    }
+    found = source.compute(nodes, latents, params, n)
+    return {name: found[name] for name in nodes}
+
+
+def data_groups(source: Source) -> tuple[Groups, dict[str, np.ndarray]]:
+    """The observed and constant data, and which observations count where not all do."""
+    assert source.model and source.arguments
+    known = dict(zip(source.model.data, source.data, strict=True))
+    observed, counted = {}, {}
+    for name, factor in observations(source).items():
+        used = np.ones(factor.log_prob.shape, bool)
+        if factor.weight is not None and not factor.weight.unknowns:
+            used &= np.asarray(host.compute([factor.weight], known)[0]) != 0
+        if not (rows := used.any(event_axes(factor))).all():
+            counted[name] = rows
+        if not factor.value.unknowns:
+            value = np.asarray(host.compute([factor.value], known)[0])
+            if (used.sum(event_axes(factor))[rows] < used.size // rows.size).any():
+                shape = used.shape + (1,) * len(factor.event_shape)
+                value = np.where(used.reshape(shape), value, np.nan)
+            shape = source.record.outline[name].shape
+            observed[name] = np.array(np.broadcast_to(value, shape))
+    outline = source.record.outline
+    constant = {
+        name: np.asarray(x)
+        for name, x in named_arrays(source.function, source.arguments).items()
+        if name not in outline
+        and not any(np.array_equal(x, y) for y in observed.values())
+    }
+    return {"observed_data": observed, "constant_data": constant}, counted
+
+
+def replicate(
+    source: Source,
+    names: list[str],
+    latents: Draws,
+    params: Values,
+    rng: np.random.Generator,
+    n: int,
+) -> Draws:
+    """Run the training call from the given latents, or from the prior without any."""
+    assert source.arguments
+    outline = source.record.outline
+    for name in named(outline, LATENT):
+        if name not in latents and outline[name].kind == "ImproperUniform":
+            raise ValueError(f"The prior of {name!r} is improper, so it has no draws.")
+    call = Call(source.function, source.arguments, outline, list(latents))
+    return call.simulate(names, latents, params, rng, n)
+
+
+def prior_groups(
+    source: Source, sites: list[str], params: Values, rng: np.random.Generator, n: int
+) -> Groups:
+    observed = list(observations(source))
+    hidden = [
+        n for n in named(source.record.outline, LATENT, DETERMINISTIC) if n in sites
+    ]
+    draws = replicate(source, hidden + observed, {}, params, rng, n)
+    return {
+        "prior": {name: draws[name] for name in hidden},
+        "prior_predictive": {name: draws[name] for name in observed},
+    }
+
+
+def assemble(
+    groups: Groups,
+    counted: dict[str, np.ndarray],
+    outline: Outline,
+    coords: Mapping[str, Any],
+    dims: Mapping[str, Sequence[str]],
+    attrs: dict[str, Any],
+) -> Any:
+    """Build a `DataTree` for ArviZ 1, or an `InferenceData` for earlier versions."""
+    import xarray
+
+    for name in dims:
+        if name not in outline and not any(name in group for group in groups.values()):
+            raise ValueError(
+                f"dims names {name!r}, which is not a site or an argument."
+            )
+
+    def variable(group: str, name: str, x: np.ndarray) -> Any:
+        drawn = () if group.endswith("_data") else ("chain", "draw")
+        x = x[None] if drawn else x
+        own = outline[name].dims if name in outline else (None,) * x.ndim
+        if len(dims.get(name, own)) != len(own):
+            raise ValueError(
+                f"dims gives {name!r} the axes {dims[name]}, but it has {len(own)}."
+            )
+        axes = [dim or f"{name}_dim_{i}" for i, dim in enumerate(dims.get(name, own))]
+        axes = [*drawn, *axes][: x.ndim]
+        labels = {
+            dim: labelled(dim, coords.get(dim, range(size)), size, name)
+            for dim, size in zip(axes, x.shape, strict=True)
+        }
+        if name in counted and group in BY_OBSERVATION:
+            # ArviZ has no masks, and would score a masked row as a perfect prediction.
+            rows, start, dim = counted[name], len(drawn), f"{name}_row"
+            names = labels[axes[start]] if rows.ndim == 1 else np.arange(rows.size)
+            labels[dim] = np.asarray(names)[rows.ravel()]
+            axes[start : start + rows.ndim] = [dim]
+            x = x[(slice(None),) * start + (rows,)]
+        return xarray.DataArray(x, {dim: labels[dim] for dim in axes}, axes)
+
+    def dataset(group: str, arrays: Draws) -> Any:
+        flat = {
+            name + jax.tree_util.keystr(path): leaf
+            for name, x in arrays.items()
+            for path, leaf in jax.tree.leaves_with_path(x)
+        }
+        variables = {name: variable(group, name, x) for name, x in flat.items()}
+        return xarray.merge([variables], join="exact").assign_attrs(attrs)
+
+    datasets = {name: dataset(name, group) for name, group in groups.items() if group}
+    if importlib.metadata.version("arviz").startswith("0."):
+        return importlib.import_module("arviz").InferenceData(attrs=attrs, **datasets)
+    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **datasets})
+
+
+def labelled(dim: str, labels: Any, size: int, name: str) -> np.ndarray:
+    if len(labels) != size:
+        raise ValueError(
+            f"coords gives {dim!r} {len(labels)} labels, but {name!r} has {size} "
+            "entries along it."
+        )
+    return np.asarray(labels)

@@ -1,0 +1,57 @@
+"""A fit as an ordinary NumPyro guide."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from cvi.guide.posterior import Posterior
+from cvi.results.draws import copies
+from cvi.results.outline import LATENT, OBSERVED, named
+from cvi.results.predict import LEFT_IN, Call
+from cvi.results.source import Source
+
+RETURNED = "Predictive will return them unchanged: pass None in their place."
+
+
+@dataclass(frozen=True, eq=False)
+class FittedGuide:
+    """Draws the latents as `Fit.predict` does. It has no density."""
+
+    _posterior: Posterior
+    _source: Source
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        key = numpyro.prng_key()
+        if key is None:
+            raise ValueError("Fit.guide needs a key: wrap it in numpyro.handlers.seed.")
+        call = Call.checked(self._source, (args, kwargs))
+        observed = named(call.outline, OBSERVED)
+        if observed and numpyro.get_mask() is False:  # As it is under `Predictive`.
+            warnings.warn(LEFT_IN.format(observed) + RETURNED, stacklevel=2)
+        first, second = jax.random.split(key)
+        values = self._posterior.draw(first) | copies(self._posterior.params)
+        trace = call.trace(call.arguments, second, values)
+
+        fitted = named(self._source.record.outline, LATENT)
+        entries = {
+            n: call.outline[n] for n in named(call.outline, LATENT) if n in fitted
+        }
+        # Under a plate's name, these give a model that subsamples all of its rows.
+        plates = dict.fromkeys(plate for x in entries.values() for plate in x.plates)
+        for plate in plates:
+            if trace.get(plate, {}).get("type") == "plate":
+                numpyro.deterministic(plate, jnp.arange(trace[plate]["args"][0]))
+        return {
+            name: jnp.asarray(
+                numpyro.sample(
+                    name, dist.Delta(trace[name]["value"], event_dim=entry.event_dim)
+                )
+            )
+            for name, entry in entries.items()
+        }

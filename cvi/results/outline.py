@@ -1,0 +1,121 @@
+"""What results need to know of a model's sites, in a form that can be saved."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from cvi.graph.arguments import Arguments, splits
+from cvi.graph.reader import is_latent, placeholder, run
+from cvi.graph.sites import Site, kind, unwrap
+
+LATENT, OBSERVED, FACTOR = "latent", "observed", "factor"
+DETERMINISTIC, PARAM = "deterministic", "param"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One site."""
+
+    role: str
+    kind: str  # The name of its distribution.
+    shape: tuple[int, ...]
+    event_dim: int
+    dims: tuple[str | None, ...]  # The plate or event name of each axis.
+    scanned: bool
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.shape[: len(self.shape) - self.event_dim]
+
+    @property
+    def plates(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.dims[: len(self.batch_shape)]))
+
+
+Outline = dict[str, Entry]  # In the order of execution.
+
+
+def named(outline: Outline, *roles: str) -> list[str]:
+    return [name for name, entry in outline.items() if entry.role in roles]
+
+
+def select(available: Iterable[str], return_sites: Iterable[str] | None) -> list[str]:
+    """The sites that a caller asked for, in the model's order."""
+    available = list(available)
+    if return_sites is None:
+        return available
+    wanted = [return_sites] if isinstance(return_sites, str) else list(return_sites)
+    for name in wanted:
+        if name not in available:
+            raise ValueError(f"There is no site {name!r} to draw among {available}.")
+    return [name for name in available if name in wanted]
+
+
+def with_arrays(arguments: Arguments, action: Callable[..., Any]) -> Any:
+    """Return `action(arrays, merge)` for the most abstract split that works."""
+    errors = []
+    for arrays, merge in splits(arguments):
+        try:
+            return action(arrays, merge)
+        except Exception as error:
+            errors.append(error)
+    raise errors[1]
+
+
+def survey(function: Callable[..., Any], arguments: Arguments) -> Outline:
+    """Outline a model, without running or compiling anything."""
+    outline: Outline = {}
+    scanned: set[str] = set()
+
+    def value_of(site: Site) -> Any:
+        if in_scan(site):
+            scanned.add(site["name"])
+        return placeholder(site)
+
+    def attempt(arrays: list[Any], merge: Callable[[Any], Arguments]) -> None:
+        def record(arrays: list[Any]) -> None:
+            for name, site in run(function, merge(arrays), value_of).items():
+                if site["type"] in ("sample", DETERMINISTIC, PARAM):
+                    outline[name] = describe(site, name in scanned)
+
+        jax.eval_shape(record, arrays)
+
+    with_arrays(arguments, attempt)
+    return outline
+
+
+def in_scan(site: Site) -> bool:
+    return "_scan_current_index" in site.get("infer", {})
+
+
+def describe(site: Site, scanned: bool) -> Entry:
+    value = site["value"]
+    shape = () if isinstance(value, dict | tuple | list) else np.shape(value)
+    if site["type"] != "sample":
+        # Such a value does not say how many of its axes follow its plates'.
+        guesses = (dims(site, shape, count) for count in range(len(shape) + 1))
+        names = next(filter(any, guesses), (None,) * len(shape))
+        return Entry(site["type"], "", shape, 0, names, False)
+    fn = site["fn"]
+    shape = np.broadcast_shapes(shape, fn.shape())
+    role = LATENT if is_latent(site) else OBSERVED
+    if role == OBSERVED and isinstance(unwrap(fn)[0], dist.Unit):
+        role = FACTOR
+    names = dims(site, shape, fn.event_dim)
+    return Entry(role, kind(site).__name__, shape, fn.event_dim, names, scanned)
+
+
+def dims(site: Site, shape: tuple[int, ...], event_dim: int) -> tuple[str | None, ...]:
+    names: list[str | None] = [None] * len(shape)
+    for frame in site.get("cond_indep_stack", ()):
+        axis = len(shape) - event_dim + frame.dim
+        if axis >= 0 and shape[axis] == frame.size:
+            names[axis] = frame.name
+    events = site.get("infer", {}).get("event_dims", ())
+    for axis, name in zip(range(len(shape))[::-1], events[::-1], strict=False):
+        names[axis] = name
+    return tuple(names)

@@ -1,0 +1,144 @@
+"""Run the model forward from fitted latents, on arguments that may be new."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro import handlers
+
+from cvi.graph.arguments import Arguments
+from cvi.graph.checks import check_indices
+from cvi.graph.model import Values
+from cvi.graph.reader import Trace, is_latent, read, run
+from cvi.graph.sites import Site
+from cvi.guide.resize import resize
+from cvi.results.draws import Draws, copies, for_each
+from cvi.results.outline import (
+    DETERMINISTIC,
+    LATENT,
+    OBSERVED,
+    PARAM,
+    Outline,
+    named,
+    select,
+    survey,
+    with_arrays,
+)
+from cvi.results.rows import named_arrays, outdated
+from cvi.results.source import Source
+
+LEFT_IN = "The arguments still hold the observed values of {}. "
+REPLACED = (
+    "They were replaced by fresh draws, each given the observed values before it. Pass "
+    "None in their place to predict without them."
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of the model, and the fitted latents that apply to it."""
+
+    function: Callable[..., Any]
+    arguments: Arguments
+    outline: Outline
+    kept: list[str]
+
+    @classmethod
+    def checked(cls, source: Source, arguments: Arguments) -> "Call":
+        """Compare new arguments with those of the fit."""
+        function, record = source.function, source.record
+        before, now = record.outline, survey(function, arguments)
+        for name in named(before, PARAM):
+            if name in now and now[name].shape != before[name].shape:
+                raise ValueError(
+                    f"The param {name!r} was fitted with shape {before[name].shape} and "
+                    f"now has shape {now[name].shape}. It has no prior to draw from, so "
+                    "keep its size."
+                )
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
+            with jax.core.eval_context():
+                reading = read(function, *arguments)
+                check_indices(reading.build(), copies(list(reading.data)))
+        arrays = named_arrays(function, arguments)
+        stale = outdated(record.ties, record.witnesses, before, now, arrays)
+        latents = named(now, LATENT)
+        kept = [n for n in named(before, LATENT) if n in latents and n not in stale]
+        return cls(function, arguments, now, kept)
+
+    def trace(self, arguments: Arguments, key: Array, values: Values) -> Trace:
+        """Run the model once, given params and fitted latents."""
+
+        def value_of(site: Site) -> Any:
+            name = site["name"]
+            if site["type"] == PARAM:
+                return values.get(name)
+            if not is_latent(site) or name not in self.kept:
+                return None
+            entry, value = self.outline[name], jnp.asarray(values[name])
+            if entry.scanned:
+                value = value[: entry.shape[0]]  # NumPyro draws any later steps.
+            return resize(site, value, entry.scanned)
+
+        return run(handlers.seed(self.function, key), arguments, value_of)
+
+    def simulate(
+        self,
+        names: list[str],
+        draws: Draws,
+        params: Values,
+        rng: np.random.Generator,
+        n: int,
+    ) -> Draws:
+        """Draw the named sites n times; an observed one is drawn afresh."""
+        observed = named(self.outline, OBSERVED)
+
+        def attempt(arrays: list[Any], merge: Callable[[Any], Arguments]) -> Any:
+            def one(draw: tuple[Array, Values], fixed: tuple) -> tuple[dict, dict]:
+                key = jax.random.wrap_key_data(draw[0], impl="threefry2x32")
+                keys = jax.random.split(key, 1 + len(observed))
+                trace = self.trace(merge(fixed[0]), keys[0], draw[1] | fixed[1])
+                values, given = {}, {}
+                for name in names:
+                    twin = f"{name}_observed"  # `obs_mask` splits a site in three.
+                    site = (
+                        twin if twin in observed and "fn" not in trace[name] else name
+                    )
+                    values[name] = jax.tree.map(jnp.asarray, trace[site]["value"])
+                    if site in observed:
+                        if self.outline[site].scanned:
+                            given[name] = values[name]
+                        entry, key = self.outline[site], keys[1 + observed.index(site)]
+                        fn = trace[site]["fn"].expand(entry.batch_shape)
+                        values[name] = fn.sample(key)
+                return values, given
+
+            seeds = rng.integers(2**32, size=(n, 2), dtype=np.uint32)
+            kept = {name: draws[name] for name in self.kept}
+            return for_each(one, (seeds, kept), (arrays, dict(params)), n)
+
+        values, given = with_arrays(self.arguments, attempt)
+        for name, x in given.items():
+            # Steps past the end of the data were drawn in the scan, and fed to the next.
+            values[name] = np.where(np.any(x[1:] > x[:-1], axis=0), x, values[name])
+        return {name: values[name] for name in names}
+
+
+def predict(
+    source: Source,
+    arguments: Arguments,
+    draws: Draws,
+    params: Values,
+    rng: np.random.Generator,
+    n: int,
+    return_sites: Iterable[str] | None,
+) -> Draws:
+    call = Call.checked(source, arguments)
+    if observed := named(call.outline, OBSERVED):
+        warnings.warn(LEFT_IN.format(observed) + REPLACED, stacklevel=3)
+    names = select(named(call.outline, LATENT, OBSERVED, DETERMINISTIC), return_sites)
+    return call.simulate(names, draws, params, rng, n)

@@ -1,0 +1,144 @@
+"""Decide which fitted latents still apply when a model gets new arguments."""
+
+import hashlib
+import inspect
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from cvi.graph.arguments import Arguments
+from cvi.graph.axes import ABSENT, MIXED, follow
+from cvi.graph.model import Model
+from cvi.results.outline import LATENT, OBSERVED, Entry, Outline, named
+
+# How a latent with an entry for each observation is tied to the rows.
+LOCAL = "local"  # Each entry belongs to its row alone.
+SERIES = "series"  # Rows depend on each other's entries, as in time or space.
+UNCLEAR = "unclear"  # The shapes agree, perhaps by chance.
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Enough to recognise a training array, but not to recover it."""
+
+    shape: tuple[int, ...]
+    digest: str
+
+    @classmethod
+    def of(cls, x: Any) -> "Witness":
+        with np.errstate(over="ignore"):
+            rounded = np.ascontiguousarray(x, "<f4")
+        return cls(np.shape(x), hashlib.sha256(rounded.tobytes()).hexdigest())
+
+    def begins(self, x: Any) -> bool:
+        """Whether x is the training array, or that array extended."""
+        if np.ndim(x) != len(self.shape):
+            return False
+        return Witness.of(np.asarray(x)[tuple(map(slice, self.shape))]) == self
+
+
+def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
+    """The numeric arrays among the arguments, by parameter name, key and column."""
+    args, kwargs = arguments
+    try:
+        bound = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        bound = {"args": args, **kwargs}
+    found = {}
+
+    def visit(name: str, x: Any) -> None:
+        if isinstance(x, jax.Array):
+            if x.ndim and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+                found[name] = x
+        elif isinstance(x, dict) or hasattr(x, "columns"):
+            for key in getattr(x, "columns", x):
+                visit(f"{name}.{key}", x[key])
+        elif isinstance(x, tuple | list) and not all(map(np.isscalar, x)):
+            for place, item in enumerate(x):
+                visit(f"{name}.{place}", item)
+        elif isinstance(x, list) or hasattr(x, "__array__"):
+            array = np.asarray(x)
+            if array.ndim and array.dtype.kind in "biuf":
+                found[name] = array
+
+    for name, x in bound.items():
+        visit(name, x)
+    return found
+
+
+def find_ties(outline: Outline, model: Model) -> dict[str, str]:
+    """Classify the latents that have an entry for each observation."""
+    ties = {}
+    for name in named(outline, LATENT):
+        latent = outline[name]
+        sites = [n for n in named(outline, OBSERVED) if matches(latent, outline[n])]
+        if not sites:
+            continue
+        factors = model.factors_of([name])
+        found = follow(model.latents[name].node, 0, [f.log_prob for f in factors])
+        axes = dict(zip((factor.name for factor in factors), found, strict=True))
+        aligned = any(axes.get(site) not in (ABSENT, MIXED) for site in sites)
+        plated = any(set(latent.plates) & set(outline[n].plates) for n in sites)
+        if MIXED not in found and (aligned or plated):
+            ties[name] = LOCAL
+        else:
+            ties[name] = SERIES if aligned or plated or latent.scanned else UNCLEAR
+    return ties
+
+
+def matches(latent: Entry, observed: Entry) -> bool:
+    rows = observed.batch_shape or observed.shape
+    return math.prod(rows) > 1 and latent.shape[: len(rows)] == rows
+
+
+def outdated(
+    ties: dict[str, str],
+    witnesses: dict[str, Witness],
+    before: Outline,
+    now: Outline,
+    arrays: dict[str, Any],
+) -> list[str]:
+    """List the latents that were fitted to other rows, and warn of any doubt."""
+    names = []
+    for name, tie in ties.items():
+        if name not in now:
+            continue
+        rows = before[name].batch_shape or before[name].shape
+        along = [
+            key
+            for key, witness in witnesses.items()
+            if key in arrays and set(witness.shape) & (set(rows) - {1})
+        ]
+        if any(isinstance(arrays[key], jax.core.Tracer) for key in along):
+            raise ValueError(
+                f"{name!r} was fitted row by row, and traced arguments cannot tell "
+                "whether their rows are the same. Pass concrete arrays, outside jit."
+            )
+        changed = [key for key in along if not witnesses[key].begins(arrays[key])]
+        resized = now[name].shape != before[name].shape
+        if tie == LOCAL and resized and (changed or not along):
+            names.append(name)
+        elif changed and tie == UNCLEAR and not resized:
+            warnings.warn(KEPT.format(name, changed[0]), stacklevel=2)
+        elif changed:
+            names.append(name)
+            warnings.warn(REDRAWN.format(name, changed[0]), stacklevel=2)
+    return names
+
+
+REDRAWN = (
+    "{0!r} was fitted row by row and the argument {1!r} has changed, so the rows count "
+    "as new and {0!r} is drawn from its prior given its parents. To continue from the "
+    "fitted rows, append the new ones to the training arrays. To keep {0!r} whatever "
+    "the arguments, pass Fit.sample's draws to numpyro.infer.Predictive."
+)
+KEPT = (
+    "{0!r} has as many entries as there are observations, and keeps its fitted values "
+    "although the argument {1!r} has changed. If it belongs to the rows, as in a "
+    "whitened GP, append the new rows to the training arrays instead."
+)

@@ -1,0 +1,131 @@
+import gc
+import subprocess
+import sys
+import weakref
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import MCMC
+from scipy import stats
+
+KEY = jax.random.key(1)
+
+
+def location(y):
+    m = numpyro.sample("m", dist.Normal(0, 1))
+    numpyro.deterministic("residual", y - m)
+    numpyro.sample("y", dist.Normal(m, 1), obs=y)
+
+
+def test_sample_is_in_model_order_with_deterministic_sites(grouped):
+    draws = grouped.fit.sample(KEY, 7)
+    assert list(draws) == ["slope", "tau", "variance", "effect", "mu"]
+    assert all(type(x) is np.ndarray and x.dtype == np.float64 for x in draws.values())
+    mu = draws["slope"][:, None] * grouped.x + draws["effect"][:, grouped.group]
+    np.testing.assert_allclose(draws["mu"], mu, atol=1e-12)
+    some = grouped.fit.sample(KEY, 7, return_sites=["effect", "slope"])
+    assert list(some) == ["slope", "effect"]
+    np.testing.assert_array_equal(some["effect"], draws["effect"])
+
+
+def test_chunks_give_the_same_draws(fitted, monkeypatch):
+    monkeypatch.setattr("cvi.results.draws.batch_size", lambda width: 3)
+    y = np.arange(11.0)
+    draws = fitted(location, y).sample(KEY, 10)
+    np.testing.assert_allclose(draws["residual"], y - draws["m"][:, None])
+
+
+def test_bad_requests(grouped):
+    with pytest.raises(ValueError, match="no site 'y'"):
+        grouped.fit.sample(KEY, return_sites=["y"])
+    with pytest.raises(ValueError, match="num_samples"):
+        grouped.fit.sample(KEY, 0)
+    with pytest.raises(TypeError, match="key"):
+        grouped.fit.sample(100)
+    with pytest.raises(ValueError, match="no site 'slop'"):
+        grouped.fit.marginal("slop")
+    for site in ("tau", "mu"):
+        with pytest.raises(ValueError, match=r"Fit\.sample"):
+            grouped.fit.marginal(site)
+
+
+def test_later_fits_compile_nothing_and_are_freed(fitted, compilations):
+    def cycle(shift):
+        y = np.arange(4.0) + shift
+        fit = fitted(location, y)
+        draws = fit.sample(KEY, 5)
+        np.testing.assert_allclose(draws["residual"], y - draws["m"][:, None])
+        with pytest.warns(UserWarning, match="observed"):
+            fit.predict(KEY, y, num_samples=5)
+        return weakref.ref(fit._source)
+
+    cycle(0)
+    assert compilations
+    compilations.clear()
+    sources = [cycle(shift) for shift in (1, 2, 3)]
+    gc.collect()
+    assert not compilations
+    assert not any(source() for source in sources)
+
+
+def test_marginal_works_in_single_precision(fitted):
+    marginal = fitted(location, np.arange(4.0)).marginal("m")
+    assert float(marginal.mean) == pytest.approx(1.2)
+    assert float(marginal.variance) == pytest.approx(0.2)
+    assert marginal.log_prob(1.0) == pytest.approx(
+        stats.norm(1.2, 0.2**0.5).logpdf(1.0), rel=1e-5
+    )
+    assert marginal.sample(KEY, (4000,)).mean() == pytest.approx(1.2, abs=0.03)
+
+
+def test_displays_carry_the_verdict(grouped, capsys):
+    fit = grouped.fit
+    fit.print_summary()
+    text = capsys.readouterr().out
+    assert "effect[5]" in text and "mu[0]" not in text and "r_hat" not in text
+    slope = text.splitlines()[1].split()
+    assert float(slope[1]) == pytest.approx(fit.sample(KEY)["slope"].mean(), abs=0.01)
+    for shown in (text, repr(fit), fit._repr_html_()):
+        assert f"Verdict: {fit.diagnostics.verdict}" in shown
+    fit.print_summary(0.5, exclude_deterministic=False)
+    text = capsys.readouterr().out
+    assert "mu[59]" in text and "25.0%" in text
+
+
+def test_plot_shows_every_start(grouped):
+    import matplotlib
+
+    matplotlib.use("agg")
+    above, below = grouped.fit.plot_convergence().axes
+    assert len(above.lines) == len(below.lines) == len(grouped.fit._history.elbos)
+
+
+def test_nuts_takes_the_start_and_the_metric(grouped):
+    fit = grouped.fit
+    kernel = fit.to_nuts(target_accept_prob=0.9)
+    mcmc = MCMC(kernel, num_warmup=50, num_samples=400, progress_bar=False)
+    mcmc.run(KEY, grouped.x, grouped.group, 6, grouped.y, extra_fields=["num_steps"])
+    draws = fit.sample(KEY, 4000)
+    free = np.c_[draws["effect"], draws["slope"], np.log(draws["tau"])]
+    (matrix,) = mcmc.last_state.adapt_state.inverse_mass_matrix.values()
+    np.testing.assert_allclose(np.diag(matrix), free.var(0), rtol=0.15)
+    assert mcmc.get_extra_fields()["num_steps"].mean() < 12
+    for name in ("slope", "tau", "effect"):
+        error = mcmc.get_samples()[name].mean(0) - draws[name].mean(0)
+        assert np.all(np.abs(error) < 0.3 * draws[name].std(0))
+
+
+def test_nuts_with_a_diagonal_metric(fitted):
+    y = np.arange(4.0)
+    kernel = fitted(location, y).to_nuts(dense_mass=False)
+    state = kernel.init(KEY, 10, model_args=(y,), model_kwargs={})
+    matrix = state.adapt_state.inverse_mass_matrix[("m",)]
+    np.testing.assert_allclose(matrix, [0.2], rtol=0.3)
+
+
+def test_import_is_light():
+    code = "import sys, cvi; assert not {'arviz', 'matplotlib', 'xarray'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
