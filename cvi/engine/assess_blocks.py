@@ -6,9 +6,10 @@ summed out exactly, which leaves the weights on far fewer dimensions.
 """
 
 import math
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,9 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from cvi.engine.weights import Evidence, weigh
+from cvi.families.host import draw_members
 from cvi.graph.cost import cost
+from cvi.graph.model import Data, Values
 from cvi.graph.selection import find_selection
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import PARAMS, Inputs, Q
@@ -26,156 +29,193 @@ from cvi.messages.family_block import FamilyBlock
 from cvi.plan.factorised import Factorised
 
 TEMPERATURES = np.array([1.0, 1 / 4, 1e-2, 1e-4])  # The powers of q in the proposal.
-BUDGET = 3e10  # The work to spend on the draws.
+BUDGET = 1e10  # The work to spend on the draws.
 MOST_DRAWS, FEWEST_DRAWS = 4000, 500
-MAX_MEMBERS = 2000  # Weights in more dimensions than this cannot be sound.
+MAX_MEMBERS = 500  # Weights in more dimensions than this are never sound.
+MAX_STORED = 20_000_000
+RARE = 0.01  # The least variance of an indicator, so that rare states do not count.
+
+
+class Weighed(NamedTuple):
+    log_p: Array
+    log_q: Array
+    log_proposal: Array
+    indicators: dict[str, Array]  # Their means given each draw, by discrete latent.
 
 
 def assess(
     plan: Factorised, inputs: Inputs, q: Q, rng: np.random.Generator
 ) -> Evidence:
     sites = tuple(site for b in plan.blocks for site in b.sites or (b.latent,))
-    count, probe = compile_probe(plan)
-    if not count:
-        return Evidence(sites, math.inf, 0.0, reweighted=False, cut=True)
-    bits = rng.integers(2**32, size=2, dtype=np.uint32)
-    log_p, log_q, log_proposal, found = jax.device_get(probe(inputs, q, bits))
-    truth, fitted = weigh(log_p - log_proposal), weigh(log_q - log_proposal)
-    bias = max(gap(x, truth.values, fitted.values) for x in found)
-    cut = len(sites) > 1 or math.prod(plan.blocks[0].form.batch_shape) > 1
-    return Evidence(sites, truth.pareto_k, truth.ess, False, bias, cut)
+    cut = sum(math.prod(block.form.batch_shape) for block in plan.blocks) > 1
+    test = make_test(plan)
+    if test.count < FEWEST_DRAWS or test.members > MAX_MEMBERS:
+        return Evidence(sites, math.inf, 0.0, reweighted=False, cut=cut)
+    tempered, probabilities = jax.device_get(test.prepare(q))
+    draws = {b.latent: test.propose(b, tempered[b.latent], rng) for b in test.drawn}
+    found = jax.device_get(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, draws))
+    truth = weigh(found.log_p - found.log_proposal)
+    fitted = weigh(found.log_q - found.log_proposal)
+    gaps = [
+        probability_gap(
+            found.indicators[b.latent], truth.values, probabilities[b.latent]
+        )
+        if b.form.discrete
+        else moment_gap(draws[b.latent], truth.values, fitted.values)
+        for b in plan.blocks
+    ]
+    return Evidence(sites, truth.pareto_k, truth.ess, False, max(gaps), cut)
 
 
-def gap(found: tuple[np.ndarray, Any], truth: np.ndarray, fitted: np.ndarray) -> float:
+def moment_gap(x: np.ndarray, truth: np.ndarray, fitted: np.ndarray) -> float:
     """The largest change that the weights make to a mean or an sd, in posterior sds."""
-    x, probabilities = found
-    x = np.nan_to_num(x.reshape(len(truth), -1).astype(float))
-    mean = truth @ x
-    if probabilities is not None:
-        # A state that is rare under both is too rare to matter.
-        sd = np.sqrt(np.clip(mean * (1 - mean), 0.01, None))
-        return float(np.max(np.abs(mean - probabilities.ravel()) / sd))
-    centre = fitted @ x
+    x = np.clip(np.nan_to_num(x.reshape(len(x), -1)), -1e150, 1e150)
+    mean, centre = truth @ x, fitted @ x
     sd, spread = np.sqrt(truth @ (x - mean) ** 2), np.sqrt(fitted @ (x - centre) ** 2)
     error = np.maximum(np.abs(mean - centre), np.abs(sd - spread))
-    return float(np.max(error / np.maximum(sd, 1e-300)))
+    return float(np.max(error / np.maximum(sd, 1e-150)))
 
 
-def summed_out(plan: Factorised) -> dict[FamilyBlock, list[Expected]]:
-    """Discrete blocks that share no factor, each with its terms at known other latents."""
-    found: dict[FamilyBlock, list[Expected]] = {}
-    taken: set[str] = set()
-    for block in sorted(plan.blocks, key=lambda block: -math.prod(block.form.shape)):
-        latent, names = (
-            plan.model.latents[block.latent],
-            {t.factor.name for t in block.terms},
+def probability_gap(x: np.ndarray, truth: np.ndarray, fitted: np.ndarray) -> float:
+    mean = truth @ np.nan_to_num(x.reshape(len(x), -1))
+    sd = np.sqrt(np.maximum(mean * (1 - mean), RARE))
+    return float(np.max(np.abs(mean - fitted.ravel()) / sd, initial=0))
+
+
+@dataclass(frozen=True, eq=False)
+class Test:
+    """The proposal for a plan, and its compiled weights."""
+
+    plan: Factorised
+    labels: Mapping[FamilyBlock, Sequence[Expected]]  # The blocks that are summed out.
+
+    @property
+    def drawn(self) -> list[FamilyBlock]:
+        return [block for block in self.plan.blocks if block not in self.labels]
+
+    @property
+    def members(self) -> int:
+        return sum(math.prod(block.form.batch_shape) for block in self.drawn)
+
+    @cached_property
+    def cost(self) -> tuple[float, int]:
+        """The work and the width of one draw."""
+        work, width = cost([term.factor.log_prob for term in self.plan.terms])
+        states = max((block.form.num_points for block in self.labels), default=1)
+        return work * states, width * states
+
+    @property
+    def count(self) -> int:
+        stored = sum(math.prod(block.form.eta_shape) for block in self.plan.blocks)
+        return (
+            int(min(MOST_DRAWS, BUDGET / self.cost[0], MAX_STORED / stored))
+            // 100
+            * 100
         )
-        if not block.form.discrete or names & taken:
-            continue
-        selections = [find_selection(latent, row_terms(t.factor)) for t in block.terms]
-        if all(selections):
-            taken |= names
-            found[block] = [
-                Expected(
-                    t.model,
-                    t.factor,
-                    t.forms,
-                    (s,),
-                    tuple(n for n in t.forms if n != s.name),
-                )
-                for t, s in zip(block.terms, selections, strict=True)
-                if s
-            ]
-    return found
+
+    @property
+    def odds(self) -> np.ndarray:
+        """Of each temperature. Coupled labels can hide a mode that is many changes away."""
+        coupled = any(block.form.discrete for block in self.drawn)
+        widened = 0.5 if coupled else min(0.3, 1 / max(self.members, 1))
+        return np.array([1 - widened, *[widened / 3] * 3])
+
+    @cached_property
+    def prepare(self) -> Any:
+        """Compute each drawn block's tempered η, and each discrete block's m."""
+
+        def temper(block: FamilyBlock, eta: Array) -> Array:
+            tempered = TEMPERATURES.reshape((-1,) + (1,) * eta.ndim) * eta
+            inside = block.form.family.contains(tempered)
+            return jnp.where(inside[..., None], tempered, eta)
+
+        def prepare(q: Q) -> tuple[dict, dict]:
+            discrete = [block for block in self.plan.blocks if block.form.discrete]
+            return (
+                {b.latent: temper(b, q[b.name]) for b in self.drawn},
+                {b.latent: b.form.family.expectation(q[b.name]) for b in discrete},
+            )
+
+        return jax.jit(prepare)
+
+    def propose(
+        self, block: FamilyBlock, tempered: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Draw each member from a random power of q."""
+        shape = (self.count, *block.form.batch_shape, 1)
+        choice = rng.choice(len(TEMPERATURES), shape, p=self.odds)
+        eta = np.take_along_axis(tempered, choice, 0)
+        return draw_members(block.form.family, eta, rng, 1)[0]
+
+    @cached_property
+    def weigh(self) -> Any:
+        def one(data: Data, params: Values, tempered: Values, draw: Values) -> Weighed:
+            values, indicators = dict(params), {}
+            log_q = log_proposal = jnp.zeros(())
+            for block in self.drawn:
+                form, x = block.form, draw[block.latent]
+                values[block.latent] = form.place(x.astype(int) if form.discrete else x)
+                logs = form.log_density(tempered[block.latent], values[block.latent])
+                log_q += logs[0].sum()
+                log_proposal += logsumexp(
+                    jnp.moveaxis(logs, 0, -1), -1, self.odds
+                ).sum()
+                if form.discrete:
+                    indicators[block.latent] = form.family.statistics(x)
+            summed = [term.factor for terms in self.labels.values() for term in terms]
+            factors = [t.factor for t in self.plan.terms if t.factor not in summed]
+            log_p = jnp.asarray(self.plan.model.log_density(factors, data, values))
+            for block, terms in self.labels.items():
+                total, indicators[block.latent] = sum_out(block, terms, data, values)
+                log_p += total
+            return Weighed(log_p, log_q, log_proposal, indicators)
+
+        def weigh(
+            data: Data, params: Values, tempered: Values, draws: Values
+        ) -> Weighed:
+            xs = np.zeros(self.count), draws
+            return batched(
+                lambda x: one(data, params, tempered, x[1]),
+                xs,
+                batch_size(self.cost[1]),
+            )
+
+        return jax.jit(weigh)
+
+
+def sum_out(
+    block: FamilyBlock, terms: Sequence[Expected], data: Data, values: Values
+) -> tuple[Array, Array]:
+    """Sum some factors over a block's states; also return the states' probabilities."""
+    family, eta = block.form.family, jnp.zeros(block.form.eta_shape)
+
+    def expected(m: Array) -> Any:
+        return sum(term(data, values, {block.latent: (eta, m)}) for term in terms)
+
+    m = family.expectation(eta)
+    value, target = jax.value_and_grad(expected)(m)
+    total = value - jnp.sum(target * m) + family.log_partition(target).sum()
+    return total, family.expectation(target)
 
 
 @lru_cache(maxsize=8)
-def compile_probe(plan: Factorised) -> tuple[int, Any]:
-    """The number of draws that is affordable, and a function that weighs them."""
-    labels = summed_out(plan)
-    drawn = [block for block in plan.blocks if block not in labels]
-    covered = [term.factor for terms in labels.values() for term in terms]
-    factors = [term.factor for term in plan.terms if term.factor not in covered]
-    members = sum(math.prod(block.form.batch_shape) for block in drawn)
-    work, width = cost([term.factor.log_prob for term in plan.terms])
-    states = max((block.form.num_points for block in labels), default=1)
-    stored = sum(
-        math.prod(block.form.shape) * block.form.num_points for block in labels
-    )
-    count = (
-        int(min(MOST_DRAWS, BUDGET / (work * states), 2e7 / max(stored, 1)))
-        // 100
-        * 100
-    )
-    if count < FEWEST_DRAWS or members > MAX_MEMBERS:
-        return 0, None
-    # Coupled labels can hide a mode that only a change in many members reaches.
-    coupled = any(block.form.discrete for block in drawn)
-    widened = 0.5 if coupled else min(0.3, 1 / max(members, 1))
-    odds = np.array([1 - widened, *[widened / 3] * 3])
-
-    def log_joint(
-        inputs: Inputs, q: Q, draw: Mapping[str, Array]
-    ) -> tuple[Array, list]:
-        values = {**q.get(PARAMS, {}), **draw}
-        total, found = plan.model.log_density(factors, inputs.data, values), []
-        for block, terms in labels.items():
-            family, eta = block.form.family, jnp.zeros(block.form.eta_shape)
-
-            def expected(
-                m: Array, eta: Array = eta, block: Any = block, terms: list = terms
-            ) -> Any:
-                return sum(
-                    t(inputs.data, values, {block.latent: (eta, m)}) for t in terms
+def make_test(plan: Factorised) -> Test:
+    """Sum out, largest first, the discrete blocks that line up and share no factor."""
+    labels: dict[FamilyBlock, list[Expected]] = {}
+    taken: set[Expected] = set()
+    for block in sorted(plan.blocks, key=lambda block: -math.prod(block.form.shape)):
+        if not block.form.discrete or taken.intersection(block.terms):
+            continue
+        latent = plan.model.latents[block.latent]
+        selections = [find_selection(latent, row_terms(t.factor)) for t in block.terms]
+        if all(selections):
+            taken.update(block.terms)
+            labels[block] = [
+                replace(
+                    t,
+                    summed=(s,),
+                    sampled=tuple(n for n in t.forms if n != block.latent),
                 )
-
-            m = family.expectation(eta)
-            value, target = jax.value_and_grad(expected)(m)
-            total += value - jnp.sum(target * m) + family.log_partition(target).sum()
-            found.append(family.expectation(target))
-        return jnp.asarray(total), found
-
-    def probe(inputs: Inputs, q: Q, bits: Array) -> tuple:
-        keys = jax.random.split(
-            jax.random.wrap_key_data(bits, impl="threefry2x32"), len(drawn) + 1
-        )
-        draws, log_q, log_proposal, found = {}, jnp.zeros(count), jnp.zeros(count), []
-        for key, block in zip(keys, drawn, strict=False):
-            x, own, mixed = propose(block, q[block.name], key, odds, count)
-            draws[block.latent], log_q, log_proposal = (
-                x,
-                log_q + own,
-                log_proposal + mixed,
-            )
-            family = block.form.family
-            if block.form.discrete:
-                found.append((family.statistics(x), family.expectation(q[block.name])))
-            else:
-                found.append((x, None))
-        batch = batch_size(width * states)
-        log_p, means = batched(
-            lambda x: log_joint(inputs, q, x[1]), (log_q, draws), batch
-        )
-        for block, x in zip(labels, means, strict=True):
-            found.append((x, block.form.family.expectation(q[block.name])))
-        return log_p, log_q, log_proposal, found
-
-    return count, jax.jit(probe)
-
-
-def propose(
-    block: FamilyBlock, eta: Array, key: Array, odds: np.ndarray, count: int
-) -> tuple[Array, Array, Array]:
-    """Draw each member from a random power of q; also return log q and log proposal."""
-    form, family = block.form, block.form.family
-    tempered = TEMPERATURES.reshape((-1,) + (1,) * eta.ndim) * eta
-    tempered = jnp.where(family.contains(tempered)[..., None], tempered, eta)
-    choice_key, key = jax.random.split(key)
-    uniform = jax.random.uniform(choice_key, (count, *eta.shape[:-1], 1))
-    choice = jnp.sum(uniform[..., None] > np.cumsum(odds)[:-1], -1)
-    x = family.sample(key, jnp.take_along_axis(tempered, choice, 0))
-    logs = jnp.sum(tempered[:, None] * family.statistics(x), -1)
-    logs -= family.log_partition(tempered)[:, None]
-    mixed = logsumexp(logs + np.log(odds).reshape((-1,) + (1,) * (logs.ndim - 1)), 0)
-    total = lambda x: x.reshape(count, -1).sum(1)  # noqa: E731
-    return jax.vmap(form.place)(x), total(logs[0]), total(mixed)
+                for t, s in zip(block.terms, selections, strict=True)
+            ]
+    return Test(plan, labels)

@@ -16,10 +16,10 @@ from scipy.special import expit
 from cvi.engine.assess_blocks import assess
 from cvi.engine.weights import Evidence
 from cvi.families import Family
+from cvi.families.host import draw_members
 from cvi.graph.model import Model
 from cvi.graph.rewrite import split
 from cvi.graph.supports import bounds_of
-from cvi.guide.host import draw_members
 from cvi.guide.part import Part
 from cvi.guide.particles import Particles
 from cvi.messages.block import PARAMS, Inputs, Q

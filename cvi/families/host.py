@@ -1,5 +1,6 @@
 """Draws from the families in NumPy, since compiling a sampler takes longer than a fit."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +10,7 @@ from scipy.special import expit, softmax
 
 from cvi import families
 from cvi.families import Family
+from cvi.families.arrays import unpack
 
 Generator = np.random.Generator
 TINY = np.finfo(float).tiny
@@ -17,6 +19,30 @@ TINY = np.finfo(float).tiny
 def normal(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
     variance = -0.5 / eta[..., 1]
     return rng.normal(eta[..., 0] * variance, np.sqrt(variance), (n, *variance.shape))
+
+
+def multivariate_normal(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
+    size = (math.isqrt(9 + 8 * eta.shape[-1]) - 3) // 2
+    root = np.linalg.inv(np.linalg.cholesky(-2 * unpack(eta[..., size:])))
+    white = root @ eta[..., :size, None] + rng.normal(size=(*eta.shape[:-1], size, n))
+    return np.moveaxis(root.mT @ white, -1, 0)
+
+
+def power_of_wishart(sign: int, eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
+    """By Bartlett's decomposition."""
+    rate = -2 * unpack(eta[..., :-1])
+    size, diagonal = rate.shape[-1], np.arange(rate.shape[-1])
+    degrees = sign * (2 * eta[..., -1:] + size + 1) - diagonal
+    tril = np.tril(rng.normal(size=(n, *rate.shape)), -1)
+    tril[..., diagonal, diagonal] = np.sqrt(rng.chisquare(degrees, (n, *degrees.shape)))
+    root = np.linalg.inv(np.linalg.cholesky(rate)).mT @ tril
+    root = root if sign > 0 else np.linalg.inv(root).mT
+    return root @ root.mT
+
+
+def von_mises(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
+    loc, kappa = np.arctan2(eta[..., 1], eta[..., 0]), np.linalg.norm(eta, axis=-1)
+    return rng.vonmises(loc, kappa, (n, *loc.shape))
 
 
 def power_of_gamma(sign: int, eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
@@ -55,7 +81,11 @@ SAMPLERS: dict[type, Callable[[np.ndarray, Generator, int], np.ndarray]] = {
     families.Dirichlet: dirichlet,
     families.Gamma: partial(power_of_gamma, 1),
     families.InverseGamma: partial(power_of_gamma, -1),
+    families.InverseWishart: partial(power_of_wishart, -1),
+    families.MultivariateNormal: multivariate_normal,
     families.Normal: normal,
+    families.VonMises: von_mises,
+    families.Wishart: partial(power_of_wishart, 1),
 }
 
 
