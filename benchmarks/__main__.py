@@ -90,7 +90,7 @@ def main(arguments: list[str]) -> None:
     for i, (name, method) in enumerate(pairs, 1):
         record = measure(name, cases[name], method, options, arguments)
         print(f"[{i}/{len(pairs)}] {name}, {method}: {report.line(record)}", flush=True)
-    report.write(options.out, list(methods))
+    report.write(options.out, list(methods), options.baseline)
     print(f"Wrote results.json, results.md and results.png in {options.out}")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from models.grade import Draws
 from models.large import LARGE
@@ -85,6 +86,12 @@ def large_cases(scales: list[float]) -> dict[str, Case]:
         for name in LARGE
         for scale in scales
     }
+
+
+def split(data: Data) -> tuple[Data, Data]:
+    """Separate the arrays from the sizes and other constants."""
+    arrays = {k: v for k, v in data.items() if isinstance(v, np.ndarray | Array)}
+    return arrays, {k: v for k, v in data.items() if k not in arrays}
 
 
 def renew(data: Data, seed: int) -> Data:

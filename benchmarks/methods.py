@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,11 +16,12 @@ from numpyro.infer.util import initialize_model
 from numpyro.optim import Adam, Minimize
 
 import cvi
-from benchmarks.cases import Case, Data
+from benchmarks.cases import Case, Data, split
 from models import large
 
 Outcome = dict[str, Any]
 
+CHAIN = {"num_warmup": 1000, "num_samples": 1000, "progress_bar": False}
 LEARNING_RATES = (1.0, 0.1, 0.01)  # Each decays to a hundredth of itself.
 ADAM_STEPS = 10_000
 PATHFINDER = {"num_samples": 50, "maxiter": 300, "ftol": 1e-12, "gtol": 1e-10}
@@ -59,8 +60,22 @@ def run_cvi(case: Case, key: Array, data: Data) -> Outcome:
 
 
 def run_nuts(case: Case, key: Array, data: Data) -> Outcome:
-    """One chain of 1,000 + 1,000; its steps are the gradients after warm-up."""
-    mcmc = MCMC(NUTS(case.model), num_warmup=1000, num_samples=1000, progress_bar=False)
+    return sample(MCMC(NUTS(case.model), **CHAIN), key, data)
+
+
+def rerun_nuts(case: Case, key: Array, data: Data) -> Outcome:
+    """Reuse one `MCMC` with `jit_model_args`, whose loop compiles on every run."""
+    arrays, constants = split(data)
+    return sample(reusable_mcmc(case.model, **constants), key, arrays)
+
+
+@cache
+def reusable_mcmc(model: Callable[..., None], /, **constants: Any) -> MCMC:
+    return MCMC(NUTS(partial(model, **constants)), jit_model_args=True, **CHAIN)
+
+
+def sample(mcmc: MCMC, key: Array, data: Data) -> Outcome:
+    """Run a chain; its steps are the gradients after warm-up."""
     mcmc.run(key, extra_fields=("num_steps",), **data)
     extra = mcmc.get_extra_fields()
     return {
@@ -146,6 +161,7 @@ def run_newton_cholesky(case: Case, key: Array, data: Data) -> Outcome:
 METHODS = {
     "cvi": Method(run_cvi),
     "nuts": Method(run_nuts, pure=True),
+    "nuts_rerun": Method(rerun_nuts),
     "normal": Method(partial(run_adam, autoguide.AutoNormal), pure=True),
     "full_rank": Method(partial(run_adam, autoguide.AutoMultivariateNormal), pure=True),
     "laplace": Method(run_laplace, pure=True),

@@ -37,6 +37,7 @@ def parser() -> argparse.ArgumentParser:
     add("--plugin", type=Path, help="a Python file that defines CASES or METHODS")
     add("--cases", nargs="+", help="names, or groups: suite, extra, paper, large, own")
     add("--methods", nargs="+", help=f"of {', '.join(METHODS)}; by default all")
+    add("--baseline", default="nuts", help="the method that speed-ups refer to")
     add("--scale", nargs="+", type=float, default=[1], help="sizes of the group large")
     add("--seed", type=int, default=0)
     add("--repeats", type=int, default=1, help="compiled runs; 0 for cold times only")

@@ -16,13 +16,15 @@ from models.grade import MAX_RATIO, MAX_SHIFT
 CLOCKS = ("cold", "compiled")
 WORST_SHOWN = 1e3
 NOTES = """\
-Times are in seconds, and a speed-up is NUTS's time over the method's. Cold is a
-fresh process, with compilation and draws. Compiled is a further run on new data of
-the same shapes. Fit only leaves out its draws, where a method times them apart. The
-Adam methods try three learning rates on the clock. A time marked ~ is NUTS's known
-count of gradients times one compiled gradient. A grade gives the worst error of a
-mean in reference sds, then the least and the greatest ratio of sds; ? marks a
-reference that did not mix well."""
+Times are in seconds, and a speed-up is the baseline's time over the method's. Cold
+is a fresh process, with compilation and draws. Compiled is a further run on new
+data of the same shapes; for the NumPyro and BlackJAX methods it is the whole run
+under one `jax.jit`, but for nuts_rerun a second `MCMC.run` with `jit_model_args`.
+Fit only leaves out its draws, where a method times them apart. The Adam methods try
+three learning rates on the clock. A time marked ~ is NUTS's known count of
+gradients times one compiled gradient. A grade gives the worst error of a mean in
+reference sds, then the least and the greatest ratio of sds; ? marks a reference
+that did not mix well."""
 
 
 def figure(value: float | None) -> str:
@@ -50,21 +52,21 @@ def line(record: Record) -> str:
     return "; ".join(filter(None, parts))
 
 
-def with_speed_ups(records: list[Record]) -> list[Record]:
-    nuts = {r["case"]: r for r in records if r["method"] == "nuts"}
+def with_speed_ups(records: list[Record], baseline: str) -> list[Record]:
+    base = {r["case"]: r for r in records if r["method"] == baseline}
     return [
         r
         | {
-            f"{clock}_speed_up": nuts[r["case"]][clock] / r[clock]
+            f"{clock}_speed_up": base[r["case"]][clock] / r[clock]
             for clock in CLOCKS
-            if clock in r and clock in nuts.get(r["case"], {})
+            if clock in r and clock in base.get(r["case"], {})
         }
         for r in records
     ]
 
 
 def summary(records: list[Record]) -> Record:
-    """One method over one group; a speed-up counts where it and NUTS both finished."""
+    """One method over one group; a speed-up counts where the baseline finished too."""
     row = {
         "method": records[0]["method"],
         "finished": f"{sum('cold' in r for r in records)} of {len(records)}",
@@ -103,10 +105,14 @@ def by(key: str, records: list[Record]) -> dict[str, list[Record]]:
     return groups
 
 
-def markdown(records: list[Record]) -> str:
+def markdown(records: list[Record], baseline: str) -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "numpyro"))
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
-    parts = ["# Benchmarks", f"{machine}; {packages}.", NOTES]
+    parts = [
+        "# Benchmarks",
+        f"{machine}; {packages}. The baseline is {baseline}.",
+        NOTES,
+    ]
     for group, members in by("group", records).items():
         parts.append(f"## {group}")
         for rows in (
@@ -148,12 +154,12 @@ def plot(records: list[Record]) -> Figure:
     return result
 
 
-def write(out: Path, methods: list[str]) -> None:
+def write(out: Path, methods: list[str], baseline: str) -> None:
     """Report every finished run in the folder, with the methods in the given order."""
     order = {method: i for i, method in enumerate(methods)}
     records = [r for r in map(store.read, out.glob("runs/*.json")) if "status" in r]
     records.sort(key=lambda r: (r["case"], order.get(r["method"], len(order))))
-    records = with_speed_ups(records)
+    records = with_speed_ups(records, baseline)
     store.write(out / "results.json", records)
-    (out / "results.md").write_text(markdown(records))
+    (out / "results.md").write_text(markdown(records, baseline))
     plot(records).savefig(out / "results.png", dpi=120)

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 from benchmarks import store
-from benchmarks.cases import Case, Data, renew
-from benchmarks.methods import METHODS, Method, Outcome, gradient_seconds
+from benchmarks.cases import Case, Data, renew, split
+from benchmarks.methods import Method, Outcome, gradient_seconds, rerun_nuts, run_nuts
 from benchmarks.options import catalogue, parser
 from benchmarks.reference import long_run
 from benchmarks.store import Record
@@ -54,13 +54,10 @@ def timed(run: Run, key: Array, data: Data) -> tuple[float, Outcome]:
 
 def precompiled(run: Run, key: Array, data: Data) -> Run:
     """Compile a whole run as one program, with the arrays as its arguments."""
-
-    def arrays(data: Data) -> Data:
-        return {k: v for k, v in data.items() if isinstance(v, np.ndarray | Array)}
-
-    whole = jax.jit(lambda key, given: run(key, data | given))
-    program = whole.lower(key, arrays(data)).compile()
-    return lambda key, new: program(key, arrays(new))
+    arrays, constants = split(data)
+    whole = jax.jit(lambda key, arrays: run(key, arrays | constants))
+    program = whole.lower(key, arrays).compile()
+    return lambda key, new: program(key, split(new)[0])
 
 
 def accuracy(case: Case, reference: Record, draws: dict[str, Any]) -> Record:
@@ -84,7 +81,7 @@ def measure(
     for module in method.imports:
         importlib.import_module(module)
     data, run, key = case.load(), partial(method.run, case), jax.random.key(seed)
-    if method is METHODS["nuts"] and case.nuts_gradients:
+    if method.run in (run_nuts, rerun_nuts) and case.nuts_gradients:
         seconds = case.nuts_gradients * gradient_seconds(case, key, data)
         yield {
             "cold": seconds,
