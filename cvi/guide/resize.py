@@ -28,8 +28,8 @@ def resize(site: Site, fitted: Array, scanned: bool) -> Array:
     )
     if len(shape) != fitted.ndim or not extend:
         raise ValueError(
-            f"{refusal}Its {type(base).__name__} prior does not say how the two relate. "
-            "Keep its size, or refit."
+            f"{refusal}Its {type(base).__name__} prior does not say how the two "
+            "relate. Keep its size, or refit."
         )
     common = tuple(map(min, shape, fitted.shape))
     kept = fitted[tuple(map(slice, common))]

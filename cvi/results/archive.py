@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from cvi import families
+from cvi.guide.marginals import Bounded, Members
 from cvi.guide.particles import Particles
 from cvi.guide.posterior import Posterior
 from cvi.linalg.arrow import ArrowFactor
@@ -35,6 +36,8 @@ FORMAT, VERSION, HEADER = "numpyro-cvi fit", 1, "fit.json"
 # The tags and their classes' field names are the format: they outlive any renaming.
 TYPES: dict[str, type] = {
     "posterior": Posterior,
+    "part.members": Members,
+    "part.bounded": Bounded,
     "part.particles": Particles,
     "precision.dense": DenseFactor,
     "precision.blocks": BlockFactor,
@@ -88,16 +91,21 @@ def encode(x: Any, arrays: list[np.ndarray]) -> Any:
     if type(x) is dict:
         return {"dict": encode(tuple(x.items()), arrays)}
     tag = TAGS.get(type(x))
-    if not tag and isinstance(x, families.Family):
+    if not tag and isinstance(x, families.Family) and is_plain(x):
         tag = CUSTOM + type(x).__name__
     if not tag:
         raise TypeError(
             f"A {type(x).__name__} cannot be saved. The value of a param site must be "
-            "arrays, or dicts, lists and tuples of them."
+            "arrays, or dicts, lists and tuples of them; a family must be a dataclass."
         )
     fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
     names = getattr(x, "_fields", [field.name for field in fields])
     return {"type": tag, "fields": {n: encode(getattr(x, n), arrays) for n in names}}
+
+
+def is_plain(x: Any) -> bool:
+    """Whether an object has no state beyond its dataclass fields."""
+    return dataclasses.is_dataclass(x) or not vars(x)
 
 
 def decode(x: Any, arrays: Mapping[str, np.ndarray], types: Mapping[str, type]) -> Any:
@@ -126,7 +134,7 @@ def decode(x: Any, arrays: Mapping[str, np.ndarray], types: Mapping[str, type]) 
 
 
 def write(path: str | os.PathLike, content: dict[str, Any]) -> None:
-    """Write beside the target and then rename, so that it is never left half written."""
+    """Write beside the target and then rename, so that no file is half written."""
     arrays: list[np.ndarray] = []
     encoded = {name: encode(x, arrays) for name, x in content.items()}
     header = {"format": FORMAT, "version": VERSION, "fit": encoded}

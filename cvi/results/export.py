@@ -3,9 +3,11 @@
 import importlib
 import importlib.metadata
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
@@ -41,7 +43,7 @@ def event_axes(factor: Factor) -> tuple[int, ...]:
 
 def log_likelihood(source: Source, latents: Draws, params: Values, n: int) -> Draws:
     nodes = {
-        name: derive(lambda x, axes=event_axes(factor): x.sum(axes), factor.log_prob)
+        name: derive(partial(jnp.sum, axis=event_axes(factor)), factor.log_prob)
         for name, factor in observations(source).items()
     }
     found = source.compute(nodes, latents, params, n)

@@ -108,9 +108,9 @@ class Fit:
     ) -> dict[str, np.ndarray]:
         """Draw every site of the model called with `*args` and `**kwargs`.
 
-        A latent that has grown keeps its leading entries, and draws the others from its
-        prior given its parents. One with an entry for each observation is drawn afresh
-        if the rows are new. Pass None for the observations that are to be predicted.
+        A latent that has grown keeps its leading entries, and draws the rest from its
+        prior given its parents. One with an entry for each observation is redrawn if
+        the rows are new. Pass None for the observations that are to be predicted.
         """
         rng, params = generator(rng_key), self._posterior.params
         with jax.enable_x64(True):

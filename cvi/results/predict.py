@@ -56,9 +56,9 @@ class Call:
         for name in named(before, PARAM):
             if name in now and now[name].shape != before[name].shape:
                 raise ValueError(
-                    f"The param {name!r} was fitted with shape {before[name].shape} and "
-                    f"now has shape {now[name].shape}. It has no prior to draw from, so "
-                    "keep its size."
+                    f"The param {name!r} was fitted with shape {before[name].shape} "
+                    f"and now has shape {now[name].shape}. It has no prior to draw "
+                    "from, so keep its size."
                 )
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
             with jax.core.eval_context():
@@ -123,7 +123,7 @@ class Call:
 
         values, given = with_arrays(self.arguments, attempt)
         for name, x in given.items():
-            # Steps past the end of the data were drawn in the scan, and fed to the next.
+            # Steps past the end of the data were drawn in the scan, as whole paths.
             values[name] = np.where(np.any(x[1:] > x[:-1], axis=0), x, values[name])
         return {name: values[name] for name in names}
 

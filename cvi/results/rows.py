@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cvi.graph.arguments import Arguments
+from cvi.graph.arguments import Arguments, as_array, is_data, is_frame, is_numeric
 from cvi.graph.axes import ABSENT, MIXED, follow
 from cvi.graph.model import Model
 from cvi.results.outline import LATENT, OBSERVED, Entry, Outline, named
@@ -52,19 +52,16 @@ def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str
     found = {}
 
     def visit(name: str, x: Any) -> None:
-        if isinstance(x, jax.Array):
-            if x.ndim and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-                found[name] = x
-        elif isinstance(x, dict) or hasattr(x, "columns"):
-            for key in getattr(x, "columns", x):
-                visit(f"{name}.{key}", x[key])
-        elif isinstance(x, tuple | list) and not all(map(np.isscalar, x)):
+        if isinstance(x, dict) or is_frame(x):
+            for key, item in x.items():
+                visit(f"{name}.{key}", item)
+        elif is_data(x):
+            array = x if isinstance(x, jax.Array) else as_array(x)
+            if array.ndim and is_numeric(array):
+                found[name] = array
+        elif isinstance(x, tuple | list):
             for place, item in enumerate(x):
                 visit(f"{name}.{place}", item)
-        elif isinstance(x, list) or hasattr(x, "__array__"):
-            array = np.asarray(x)
-            if array.ndim and array.dtype.kind in "biuf":
-                found[name] = array
 
     for name, x in bound.items():
         visit(name, x)

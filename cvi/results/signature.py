@@ -9,7 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from cvi.graph.arguments import Arguments, splits
+from cvi.graph.arguments import (
+    Arguments,
+    as_array,
+    is_data,
+    is_frame,
+    is_numeric,
+    splits,
+)
 from cvi.graph.model import Data, Model
 from cvi.graph.reader import read_with
 from cvi.results.outline import survey
@@ -52,12 +59,12 @@ def blank(x: Any) -> Any:
         return x
     if type(x) is dict:
         return {key: blank(item) for key, item in x.items()}
-    if type(x) is tuple or (type(x) is list and not all(map(np.isscalar, x))):
+    if type(x) is tuple or (type(x) is list and not is_data(x)):
         return type(x)(map(blank, x))
-    if hasattr(x, "columns"):
-        numeric = [key for key in x.columns if np.asarray(x[key]).dtype.kind in "biuf"]
+    if is_frame(x):
+        numeric = [key for key in x.columns if is_numeric(as_array(x[key]))]
         return BlankFrame({key: blank(x[key]) for key in numeric})
-    array = np.asarray(x)
+    array = as_array(x)
     dtype = {"b": "bool", "i": "int64", "u": "int64", "f": "float64"}[array.dtype.kind]
     if array.ndim == 0 and dtype != "float64":
         return array.item()  # A size or a flag.

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cvi.graph.arguments import Arguments
+from cvi.graph.arguments import Arguments, is_data
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Model, Values
 from cvi.results.draws import Draws, for_each
@@ -41,8 +41,8 @@ class Source:
         record: Record | None = None,
         signature: Signature | None = None,
     ) -> None:
-        self.function, self.model, self.data = function, model, data
-        self.arguments = snapshot(arguments)
+        self.function, self.model = function, model
+        self.arguments, self.data = snapshot(arguments), [detach(x) for x in data]
         self.signature = signature
         self._record = record
 
@@ -92,3 +92,9 @@ def snapshot(x: Any) -> Any:
         return leaf.copy() if mutable else leaf
 
     return jax.tree.map(copy, x)
+
+
+def detach(x: Any) -> Any:
+    """Copy a device array, which may share its memory with the caller's NumPy array."""
+    local = isinstance(x, jax.Array) and x.is_fully_addressable and is_data(x)
+    return np.array(x) if local else snapshot(x)

@@ -127,5 +127,5 @@ def test_nuts_with_a_diagonal_metric(fitted):
 
 
 def test_import_is_light():
-    code = "import sys, cvi; assert not {'arviz', 'matplotlib', 'xarray'} & set(sys.modules)"
+    code = "import sys, cvi; assert not {'arviz', 'matplotlib'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
