@@ -40,7 +40,8 @@ def check_values(model: Model, data: Data) -> None:
 def tests_of(factor: Factor) -> Iterator[tuple[Node, Any, str]]:
     """Yield nodes computed from data alone, each with its test and its complaint."""
     kind = factor.kind.__name__
-    if factor.observed and not factor.value.unknowns and factor.parameters:
+    counts = factor.parameters and factor.value.size  # Neither masked out nor a `Unit`.
+    if factor.observed and counts and not factor.value.unknowns:
         axes = tuple(range(-len(factor.event_shape), 0))
         yield (
             factor.value,

@@ -16,6 +16,7 @@ from numpyro.primitives import Messenger
 
 from cvi.graph import sites
 from cvi.graph.arguments import Arguments, splits, unusable
+from cvi.graph.closures import may_be_rounded, with_new_views
 from cvi.graph.expression import Node, splice
 from cvi.graph.loops import split_scan
 from cvi.graph.model import Data, Factor, Latent, Model, Param
@@ -79,11 +80,14 @@ def read(model: Callable[..., Any], args: Sequence[Any], kwargs: dict) -> Readin
     arguments, failures = (tuple(args), kwargs), []
     for arrays, merge in splits(arguments):
         try:
-            return read_with(model, arrays, merge)
+            reading = read_with(model, arrays, merge)
+            if may_be_rounded(reading.data):
+                return read_with(with_new_views(model), arrays, merge)
+            return reading
         except Exception as error:
             if not arrays:
                 failures.append((error, merge(arrays)))
-    # A plain TypeError or AttributeError may only mean that a frame took the wrong form.
+    # A plain TypeError or AttributeError may only mean a frame in the wrong form.
     error, given = min(
         failures[:-1], key=lambda pair: type(pair[0]) in (TypeError, AttributeError)
     )

@@ -1,5 +1,7 @@
 """Data as users hold them give the fit of clean float64 arrays."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +35,7 @@ def run(model, *args, **kwargs):
 def evidence(x, y):
     """Of a regression whose priors and noise are standard normal."""
     return pytest.approx(
-        stats.multivariate_normal(cov=x @ x.T + np.eye(len(y))).logpdf(y), abs=1e-7
+        stats.multivariate_normal(cov=x @ x.T + np.eye(len(y))).logpdf(y), abs=1e-9
     )
 
 
@@ -139,6 +141,7 @@ def test_a_fit_neither_changes_its_data_nor_follows_them():
     assert not any(np.shares_memory(np.asarray(x), y) for x in fit._source.data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closure", [True, False])
 @pytest.mark.parametrize("svi_first", [True, False])
 def test_arrays_shared_with_float32_svi(closure, svi_first):
@@ -167,6 +170,21 @@ def test_a_closure_shared_with_float32_mcmc():
     mcmc = MCMC(NUTS(model), num_warmup=2, num_samples=2, progress_bar=False)
     mcmc.run(KEY)
     assert run(model).elbo == evidence(x, y)
+
+
+SHARED = {"x": X / 30 + 0.3}
+
+
+def global_regression(y):
+    regression(SHARED["x"], y)
+
+
+def test_captured_arrays_that_a_float32_program_still_holds():
+    y = Y + 0.3
+    program = jax.jit(lambda b: SHARED["x"] @ b + y)
+    program(np.ones(2))
+    for model in (lambda: global_regression(y), partial(global_regression, y)):
+        assert run(model).elbo == evidence(SHARED["x"], y)
 
 
 def with_gaps(a):
@@ -230,6 +248,7 @@ def test_checks_of_a_plain_model_compile_nothing(monkeypatch):
         a = numpyro.sample("a", dist.Normal(0, scale).expand([3, 2]))
         mean = a[g - 1, 0] + a[g - 1, y]
         numpyro.sample("count", dist.Poisson(jnp.exp(mean)).mask(mask), obs=y)
+        numpyro.factor("penalty", -scale)
         numpyro.sample("flag", dist.Bernoulli(logits=mean), obs=y)
         numpyro.sample("class", dist.Categorical(logits=a[g - 1]), obs=y)
         numpyro.sample("size", dist.Normal(mean, 1 / jnp.sqrt(exposure)), obs=exposure)
