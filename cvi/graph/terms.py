@@ -57,8 +57,7 @@ def with_matrix(d: Any, value: Array) -> Terms:
     """Add the matrix that the model passed, which the constructor keeps beside its root."""
     names = ("precision_matrix", "covariance_matrix", "scale_tril")
     name = next(name for name in vars(d) if name in names)
-    given = {"deviation": value - d.loc, f"given_{name}": getattr(d, name)}
-    return multivariate_normal(d, value) | given
+    return multivariate_normal(d, value) | {f"given_{name}": getattr(d, name)}
 
 
 TERMS: dict[type, Callable[[Any, Array], Terms]] = {

@@ -169,9 +169,13 @@ class Belief(NamedTuple):
         return with_value(jnp.concatenate(parts, -1), exact)
 
 
+@jax.custom_jvp
 def with_value(x: Array, value: Array) -> Array:
-    """Keep the derivatives of x, but take its value from a stabler formula."""
-    return lax.stop_gradient(value) + (x - lax.stop_gradient(x))
+    """Keep the derivatives of x, but take its value from elsewhere."""
+    return value
+
+
+with_value.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
 def gamma_nodes(t: Array, a: Array) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ A latent is summed over (its states, or quadrature nodes) if each row reads one 
 of it; else it enters through its moments; and only if those fail is it sampled.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,7 @@ from cvi.graph.expression import Node
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.selection import Selection, find_selection
 from cvi.messages.batching import batch_size, batched
-from cvi.messages.beliefs import Belief
+from cvi.messages.beliefs import Belief, with_value
 from cvi.messages.covariances import Expectation
 from cvi.messages.moments import NoClosedForm
 from cvi.messages.rules import RULES
@@ -75,35 +75,37 @@ class Expected:
         """Sum the rows, and add the moments that this took to `needs`."""
         width = self.factor.log_prob.size * int(np.prod(self.factor.event_shape))
 
-        def over(summed: tuple[Selection, ...], e: Expectation, mass: Any) -> Array:
+        shape = self.factor.log_prob.shape
+        kept = {axis % len(shape) for s in self.summed for axis in s.axes.values()}
+
+        def over(summed: tuple[Selection, ...], e: Expectation) -> Array:
+            """Sum out these latents, and the axes along which no selection varies."""
             if not summed:
-                rows = mass * self.rows(e)
+                rows = expand(self.rows(e), shape)
                 needs.update(e.needs)
-                return expand(rows, self.factor.log_prob.shape).sum()
+                return rows.sum(
+                    [a for a in range(len(shape)) if a not in kept], keepdims=True
+                )
             selection, latent = summed[0], self.model.latents[summed[0].name].node
-            others = {
-                name: x for name, x in e.beliefs.items() if name != selection.name
-            }
+            others = {n: x for n, x in e.beliefs.items() if n != selection.name}
 
             def select(x: Array) -> Array:
                 return copied(Expectation(e.values, others), selection.node, latent, x)
 
-            def at(point: tuple[Array, Array]) -> Array:
-                value = select(point[0].astype(latent.aval.dtype))
+            def at(point: Array) -> Array:
+                value = select(point.astype(latent.aval.dtype))
                 given = Expectation(e.values | {selection.node: value}, others)
-                return over(
-                    summed[1:], given, mass * selection.by_row(select(point[1]))
-                )
+                return over(summed[1:], given)
 
-            points, batch = beliefs[selection.name].points(), batch_size(width)
-            return batched(
-                at if len(points[0]) <= batch else jax.checkpoint(at), points, batch
-            ).sum()
+            points, weights = beliefs[selection.name].points()
+            weights = jax.vmap(
+                lambda w: jnp.array(selection.by_row(select(w)), ndmin=len(shape))
+            )(weights)
+            return jnp.sum(weights * in_batches(at, points, width), 0)
 
         random = {name: x for name, x in beliefs.items() if name not in self.sampled}
-        return over(
-            self.summed, Expectation(self.model.known(data, values), random), 1.0
-        )
+        e = Expectation(self.model.known(data, values), random)
+        return over(self.summed, e).sum()
 
     def rows(self, e: Expectation) -> Array:
         factor = self.factor
@@ -123,7 +125,17 @@ class Expected:
         # An impossible state gets a finite logit, but impossible data stay impossible.
         floor = -(float(jnp.finfo(rows.dtype).eps) ** -0.5)
         possible = True if factor.in_support.unknowns else e.raw(factor.in_support)
-        return jnp.where((rows == -jnp.inf) & possible, floor, rows)
+        floored = jnp.where((rows == -jnp.inf) & possible, floor, rows)
+        return with_value(expand(rows, floored.shape), floored)
+
+
+def in_batches(function: Callable[[Any], Any], xs: Any, width: int) -> Any:
+    """Map in bounded memory, for the gradient too."""
+    batch = batch_size(width)
+    if len(jax.tree.leaves(xs)[0]) > batch:
+        # A loop runs fastest on batches that fit in the cache.
+        function, batch = jax.checkpoint(function, prevent_cse=False), 1 + batch // 8
+    return batched(function, xs, batch)
 
 
 def copied(e: Expectation, node: Node, latent: Node, x: Array) -> Array:

@@ -20,7 +20,7 @@ from cvi.graph.rewrite import split
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.beliefs import Belief, Form
 from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
-from cvi.messages.expected import Expected, Parameters
+from cvi.messages.expected import Expected, Parameters, in_batches
 from cvi.messages.starts import Starter
 
 BUDGET = 3e6  # The work to spend on the draws of one estimate.
@@ -156,10 +156,7 @@ class FamilyBlock(Block):
                 )
             return jnp.append(function({}), correction)
 
-        batch = batch_size(width)
-        return batched(at if count <= batch else jax.checkpoint(at), draws, batch).mean(
-            0
-        )
+        return in_batches(at, draws, width).mean(0)
 
     def correction(
         self,

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -154,14 +155,17 @@ def von_mises_fisher(
 
 @rule(
     dist.MultivariateNormal,
-    deviation=1,
+    value=1,
+    loc=1,
     given_precision_matrix=2,
     given_covariance_matrix=2,
     given_scale_tril=2,
 )
-def multivariate_normal(e: Expectation, deviation: Node, **matrix: Node) -> Array:
-    size, last = deviation.shape[-1], len(deviation.shape) - 1
+def multivariate_normal(
+    e: Expectation, value: Node, loc: Node, **matrix: Node
+) -> Array:
     ((name, node),) = matrix.items()
+    size = node.shape[-1]
     if name == "given_scale_tril":
         tril = e.known(node)
         tril = jnp.tril(expand(tril, (*tril.shape[:-2], size, size)))
@@ -170,12 +174,32 @@ def multivariate_normal(e: Expectation, deviation: Node, **matrix: Node) -> Arra
         sign = 1 if name == "given_precision_matrix" else -1
         precision, log_det = e.matrix(node, sign)
         log_det = sign * log_det[..., 0, 0]
-    mean = stretch(e.mean(deviation), size, -1)
-    quadratic = jnp.sum(mean * matvec(precision, mean), -1)
-    if e.random(deviation):
-        spread = e.dense(deviation, last, e.covariance(deviation, last))
+    means = (stretch(jnp.atleast_1d(e.mean(x)), size, -1) for x in (value, loc))
+    quadratic = mahalanobis(precision, *means)
+    for x in filter(e.random, (value, loc)):
+        last = len(x.shape) - 1
+        spread = e.dense(x, last, e.covariance(x, last))
         quadratic += jnp.sum(precision * spread, (-2, -1))
     return (log_det - quadratic - size * math.log(2 * math.pi)) / 2
+
+
+@jax.custom_jvp
+def mahalanobis(precision: Array, x: Array, loc: Array) -> Array:
+    return jnp.sum((x - loc) * matvec(precision, x - loc), -1)
+
+
+@mahalanobis.defjvp
+def mahalanobis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Ordered so that a shared `loc` takes its message from one weighted sum of rows."""
+    (precision, x, loc), (d_precision, d_x, d_loc) = primals, tangents
+    changes = (
+        matvec(d_precision, x - loc),
+        2 * matvec(precision, d_x),
+        -2 * matvec(precision, d_loc),
+    )
+    return mahalanobis(*primals), sum(
+        jnp.einsum("...i,...i", x - loc, v) for v in changes
+    )
 
 
 def power_of_wishart(
