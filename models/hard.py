@@ -185,6 +185,12 @@ def no_events(y: Any) -> None:
     numpyro.sample("y", dist.Poisson(jnp.exp(log_rate)), obs=y)
 
 
+def many_no_events(y: Any) -> None:
+    """Each latent is as skewed as in `no_events`, and they are too many to weigh."""
+    with numpyro.plate("rows", len(y)):
+        no_events(y)
+
+
 # Regressions
 
 
@@ -204,8 +210,8 @@ def wide_logistic(x: Any, y: Any) -> None:
     numpyro.sample("y", dist.Bernoulli(logits=x @ w), obs=y)
 
 
-def nearly_separable(rng: Generator) -> Data:
-    x = rng.normal(size=(80, 25))
+def nearly_separable(rng: Generator, scale: float = 1.0) -> Data:
+    x = rng.normal(0, scale, (80, 25))
     return {"x": x, "y": rng.binomial(1, expit(x @ rng.normal(size=25)))}
 
 
@@ -440,8 +446,13 @@ CASES = {case.name: case for case in [
     Case("cliff", cliff, grid(x=LINE), normal_rows(0, 5)),
     Case("no_events", no_events, grid(log_rate=6 * LINE),
          lambda rng: {"y": np.zeros(10, int)}),
+    Case("many_no_events", many_no_events,
+         lambda model, data: on_grid(no_events, {"y": 0}, log_rate=6 * LINE),
+         lambda rng: {"y": np.zeros(100, int)}),
     Case("separable", logistic, grid(a=2 * PLANE, b=4 * PLANE), separable),
     Case("wide_logistic", wide_logistic, nuts_on(wide_logistic, "w"), nearly_separable),
+    Case("wide_separable", wide_logistic, nuts_on(wide_logistic, "w"),
+         partial(nearly_separable, scale=3.0)),
     Case("outliers", robust,
          grid(a=midpoints(-2, 4, 80), b=midpoints(-1, 5, 80),
               sigma=midpoints(0, 5, 80)),

@@ -37,11 +37,11 @@ def test_gaussian_effects(name):
 @pytest.mark.parametrize(
     "name, centred",
     [
-        ("negative_binomial", True),
+        pytest.param("negative_binomial", True, marks=slow),
         pytest.param("negative_binomial", False, marks=slow),
         pytest.param("student", True, marks=slow),
         pytest.param("student", False, marks=slow),
-        pytest.param("ordinal", True, marks=slow),
+        ("ordinal", True),
         pytest.param("ordinal", False, marks=slow),
     ],
 )
