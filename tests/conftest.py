@@ -1,9 +1,13 @@
+import os
 import sys
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
+
+# Compilation is most of the tests' time, and this level halves it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cvi.messages.batching import select
 from cvi.messages.block import Block
 
 FIRST_RADIUS = 10.0
@@ -29,10 +30,6 @@ def begin(block: Block, eta: Any) -> Control:
     zero = np.zeros((), jax.dtypes.canonicalize_dtype(float))
     anchor = eta if block.stochastic else None
     return Control(zero + FIRST_RADIUS, zero, zero, zero, anchor, zero, zero)
-
-
-def select(condition: Array, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
 def ceiling(control: Control) -> Array:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import logsumexp, ndtri
+from scipy.special import logsumexp
 
 from cvi.engine.compile import jit
+from cvi.engine.proposal import Proposal
 from cvi.engine.weights import SOUND_K, Weights, weigh
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import Inputs, Q
@@ -22,48 +23,14 @@ WORK = 5e8  # The effort of one round, unless the dimension calls for more.
 MAX_POINTS = 4096
 MAX_ROUNDS = 6
 WANTED_ESS = 1500
-STRETCH = 0.7  # Of the tails in one dimension; more dimensions can afford less.
 FIELD_DRAWS = 4096  # In one round.
 MAX_DRAWN_FIELD = 3000  # A larger field is never held as draws.
 MAX_STORED = 4_000_000  # The numbers in one round's precision factors.
 
 
-class Proposal(NamedTuple):
-    """A Gaussian with its tails stretched: θ = mean + root · sinh(a ε) / a."""
-
-    mean: np.ndarray
-    root: np.ndarray
-    stretch: float
-
-    def sample(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        """Draw a Latin hypercube."""
-        size = len(self.mean)
-        strata = rng.permuted(np.tile(np.arange(n), (size, 1)), axis=1).T
-        noise = ndtri((strata + rng.uniform(0.01, 0.99, (n, size))) / n)
-        return self.mean + np.sinh(self.stretch * noise) / self.stretch @ self.root.T
-
-    def log_density(self, theta: np.ndarray) -> np.ndarray:
-        scaled = self.stretch * np.linalg.solve(self.root, (theta - self.mean).T).T
-        noise = np.arcsinh(scaled) / self.stretch
-        terms = noise**2 + np.log1p(scaled**2) + np.log(2 * np.pi)
-        return -terms.sum(axis=1) / 2 - np.linalg.slogdet(self.root)[1]
-
-    def refit(self, theta: np.ndarray, weights: Weights) -> "Proposal":
-        """Move towards the weighted moments, as far as the weights can be trusted."""
-        values = weights.truncated()
-        trust = 1 / (1 + 2 * len(self.mean) * np.sum(values**2))
-        white = np.linalg.solve(self.root, (theta - self.mean).T).T
-        centre = trust * values @ white
-        spread = (white - centre).T * values @ (white - centre)
-        covariance = trust * spread + (1 - trust) * np.eye(len(self.mean))
-        root = self.root @ np.linalg.cholesky(covariance)
-        return Proposal(self.mean + self.root @ centre, root, self.stretch)
-
-
 @dataclass(frozen=True)
 class Effort:
     points: int  # Values of θ in one round.
-    passes: int  # Over the likelihood at each.
     draws: int  # Of the field at each.
     batch: int
 
@@ -73,17 +40,16 @@ def effort(joint: Joint, inputs: Inputs) -> Effort:
     likelihoods = field.likelihoods if field else ()
     rows = sum(x.rows for x in likelihoods)
     evaluations = sum(x.rows * len(x.rule[0]) for x in likelihoods)
-    work += 40 * evaluations + (inputs.layout[FIELD].cost / 4 if field else 0)
+    work += 60 * evaluations + (inputs.layout[FIELD].cost / 4 if field else 0)
     least = min(2 ** (4 + size), 1024)
     points = power_of_two(np.clip(WORK / work, least, MAX_POINTS)) if size else 1
-    passes = int(np.clip(4 * WORK / (points * work), 1, 3)) if size else 1
     draws = 0
     if field and field.packing.size <= MAX_DRAWN_FIELD:
         draws = max(FIELD_DRAWS // points, 1)
         if not size:
             draws = power_of_two(np.clip(WORK / (joint.cost.work + 1), 64, 1024))
     width = max(width, 2 * evaluations, draws * rows // 4)
-    return Effort(points, passes, draws, min(points, power_of_two(batch_size(width))))
+    return Effort(points, draws, min(points, power_of_two(batch_size(width))))
 
 
 def power_of_two(x: float) -> int:
@@ -91,9 +57,9 @@ def power_of_two(x: float) -> int:
 
 
 def compile_probe(joint: Joint) -> Callable[..., Probe]:
-    def probes(inputs: Inputs, q: Q, theta: Any, noise: Any, passes: Any) -> Probe:
+    def probes(inputs: Inputs, q: Q, theta: Any, noise: Any) -> Probe:
         return batched(
-            lambda x: probe(joint, inputs, q, *x, passes), (theta, noise), len(theta)
+            lambda x: probe(joint, inputs, q, *x), (theta, noise), len(theta)
         )
 
     return jit(probes)
@@ -116,12 +82,12 @@ class Sample:
         self.batches: list[Probe] = []
 
     def extend(self, proposal: Proposal) -> None:
-        points, passes, draws, batch = vars(self.effort).values()
+        points, draws, batch = vars(self.effort).values()
         theta = proposal.sample(self.rng, points)
         width = self.joint.field.packing.size if self.joint.field else 0
         for part in np.split(theta, points // batch):
             noise = self.rng.standard_normal((batch, draws, width))
-            found = self.probe(self.inputs, self.q, part, noise, passes)
+            found = self.probe(self.inputs, self.q, part, noise)
             stored = (
                 sum(x.size for x in jax.tree.leaves(found.precision)) * points / batch
             )
@@ -156,10 +122,8 @@ class Sample:
     def gaussian(self) -> Proposal:
         """q(θ) itself."""
         if OUTER not in self.q:
-            return Proposal(np.zeros(0), np.zeros((0, 0)), 1.0)
-        return Proposal(
-            np.asarray(self.q[OUTER].mean), np.asarray(self.q[OUTER].root), 1e-6
-        )
+            return Proposal.of(np.zeros(0), np.zeros((0, 0)))
+        return Proposal.of(*jax.device_get(self.q[OUTER][:2]))
 
     def unweighted(self) -> Weights:
         """The weights that make the sample one from q(θ)."""
@@ -191,9 +155,7 @@ class Sample:
         """Add rounds until the weights are sound and many, or show no sign of that."""
         size = self.joint.outer.size
         if not self.proposals:
-            self.extend(
-                self.gaussian()._replace(stretch=STRETCH / max(size, 1) ** 0.25)
-            )
+            self.extend(self.gaussian().stretched())
         while len(self.proposals) < rounds and self.wants_more():
             proposal = self.proposals[-1]
             self.extend(

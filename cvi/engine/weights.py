@@ -1,6 +1,7 @@
 """Importance weights, and what they say about a fit."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ from numpyro.infer.importance import _psis_khat
 
 SOUND_K = 0.7
 TAME = 3.0  # Weights below this multiple of their mean have no tail to fit: k is 0.
+NEGLIGIBLE = 5e-4  # Nor have weights of which none exceeds this share.
+TAIL_ESS = 100  # With more effective draws than this, a variance is taken as known.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Evidence:
     bias: float = 0.0  # The largest error that is known to remain, in posterior sds.
     cut: bool = False  # Whether the fit ignores dependences between these latents.
     needed_ess: float = 200.0  # Less will do for a stratified sample in few dimensions.
+    heavy: tuple[str, ...] = ()  # See `heavy_tails`.
 
     @property
     def enough(self) -> bool:
@@ -58,6 +62,25 @@ def weigh(log_weights: np.ndarray) -> Weights:
     shifted = np.where(finite, log_weights - log_weights[finite].max(), -np.inf)
     values = np.exp(shifted)
     values /= values.sum()
-    tame = values.max() < TAME / finite.sum()
+    tame = values.max() < max(TAME / finite.sum(), NEGLIGIBLE)
     with warnings.catch_warnings(action="ignore"):  # An infinite k says as much.
         return Weights(values, 0.0 if tame else float(_psis_khat(shifted)))
+
+
+def heavy_tails(
+    draws: Mapping[str, np.ndarray], weights: np.ndarray
+) -> tuple[str, ...]:
+    """Name the latents whose weighted variance rests on a few far draws."""
+    used, found = weights > 0, []
+    weights = weights[used] / weights[used].sum()
+    for name, x in draws.items():
+        x = x[used].reshape(len(weights), -1)
+        with np.errstate(all="ignore"):
+            terms = weights[:, None] * (x - weights @ x) ** 2
+            terms /= terms.sum(axis=0)
+            few = np.log(terms[:, np.sum(terms**2, axis=0) > 1 / TAIL_ESS].T)
+        if len(weights) > 4 * TAIL_ESS and any(
+            weigh(t).pareto_k > SOUND_K for t in few
+        ):
+            found.append(name)
+    return tuple(found)

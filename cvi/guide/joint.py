@@ -5,8 +5,9 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from cvi.engine.reweight import Sample
-from cvi.engine.weights import SOUND_K, Evidence, Weights
+from cvi.engine.weights import SOUND_K, Evidence, heavy_tails
 from cvi.guide.particles import Particles, unpack
+from cvi.messages.field import FIELD
 from cvi.messages.joint import Joint
 from cvi.plan.field import base_support
 
@@ -15,47 +16,55 @@ JOINT_ESS = 400  # What weights on (θ, x) need before they replace the Gaussian
 
 
 def conclude(sample: Sample) -> tuple[Particles, Evidence]:
-    joint, on_theta, on_both = sample.joint, sample.weights(), sample.joint_weights()
+    """Weigh draws of (θ, x) where that is sound, and otherwise θ alone."""
+    joint, on_both = sample.joint, sample.joint_weights()
     if on_both and not joint.outer.size and on_both.even:
         evidence = Evidence(
             joint.sites, on_both.pareto_k, on_both.ess, False, needed_ess=0
         )
-        return as_gaussians(sample, on_theta.values, corrected=False), evidence
+        return as_gaussians(sample, np.ones(1), corrected=False), evidence
     if on_both and on_both.pareto_k < SOUND_K and on_both.ess > JOINT_ESS:
-        evidence = Evidence(joint.sites, on_both.pareto_k, on_both.ess, reweighted=True)
+        by_theta = on_both.values.reshape(len(sample.theta), -1).sum(axis=1)
+        heavy = heavy_tails(sample.gather(lambda p: p.values), by_theta)
+        evidence = Evidence(
+            joint.sites, on_both.pareto_k, on_both.ess, True, heavy=heavy
+        )
         return as_draws(sample, on_both.values, corrected=False), evidence
+    return weigh_outer(sample)
 
-    usable = on_theta.ess > min(USABLE_ESS, len(on_theta.values) / 4)
-    weights = on_theta if usable else sample.unweighted()
-    reweighted = usable and bool(joint.outer.size)
-    bias = field_bias(sample, weights)
-    k, ess = on_theta.pareto_k, on_theta.ess
-    needed = min(Evidence.needed_ess, sample.effort.points / 2)
-    evidence = Evidence(joint.sites, k, ess, reweighted, bias, needed_ess=needed)
-    values = weights.values * np.isfinite(sample.gather(lambda p: p.bound))
+
+def weigh_outer(sample: Sample) -> tuple[Particles, Evidence]:
+    joint, weights = sample.joint, sample.weights()
+    usable = weights.ess > min(USABLE_ESS, len(weights.values) / 4)
+    values = (weights if usable else sample.unweighted()).values
+    values = values * np.isfinite(sample.gather(lambda p: p.bound))
+    evidence = Evidence(
+        joint.sites,
+        weights.pareto_k,
+        weights.ess,
+        reweighted=usable and bool(joint.outer.size),
+        bias=field_bias(sample, values),
+        needed_ess=min(Evidence.needed_ess, sample.effort.points / 2),
+        heavy=heavy_tails(sample.gather(lambda p: p.values), values),
+    )
     if joint.field and sample.batches[0].precision is None:
         values = np.repeat(values, sample.effort.draws)
         return as_draws(sample, values, corrected=True), evidence
     return as_gaussians(sample, values, corrected=True), evidence
 
 
-def field_bias(sample: Sample, weights: Weights) -> float:
+def field_bias(sample: Sample, weights: np.ndarray) -> float:
     """Estimate the error that the tilt's corrections leave, in posterior sds."""
     if not sample.batches[0].tilt:
         return 0.0
-    tilt = sample.gather(lambda p: p.tilt._replace(shift=None))
-    typical = lambda x: float(weights.values @ np.nan_to_num(x, posinf=1.0))  # noqa: E731
-    moved = 0.0
-    if sample.joint.outer.size:
-        mean = weights.values @ sample.theta
-        sd = np.sqrt(weights.values @ (sample.theta - mean) ** 2)
-        moved = np.max(
-            np.abs(sample.weights(corrected=False).values @ sample.theta - mean) / sd
-        )
-    print(
-        "DEBUG", typical(tilt.sd_error), typical(tilt.mean_error), moved
-    ) if __import__("os").environ.get("DBG") else None
-    return max(typical(tilt.sd_error), typical(tilt.mean_error) / 2, float(moved) / 3)
+    errors = sample.gather(lambda p: (p.tilt.sd_error, p.tilt.mean_error))
+    sd_error, mean_error = np.nan_to_num(errors, posinf=1.0) @ weights
+    mean = weights @ sample.theta
+    sd = np.sqrt(weights @ (sample.theta - mean) ** 2)
+    moved = np.abs(sample.weights(corrected=False).values @ sample.theta - mean) / sd
+    # Where each group has one latent, the tilt is that group's own integral.
+    doubt = 1 / 20 if sample.inputs.layout[FIELD].has_scalar_groups else 1 / 3
+    return float(max(sd_error, mean_error / 2, doubt * np.max(moved, initial=0.0)))
 
 
 def layout(joint: Joint) -> tuple:
@@ -76,7 +85,7 @@ def as_gaussians(sample: Sample, weights: np.ndarray, corrected: bool) -> Partic
     if sample.joint.field:
         mean = mean + shift(sample, corrected)
     if not sample.joint.outer.size:
-        weights = np.eye(len(weights))[0]  # Every probe is the same.
+        weights = np.eye(len(sample.theta))[0]  # Every probe is the same.
     return prune(Particles(weights, values, mean, precision, layout(sample.joint)))
 
 

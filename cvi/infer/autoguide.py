@@ -1,6 +1,6 @@
 """CVI as a guide for stock SVI."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpyro.infer.autoguide import AutoGuide
 from cvi.engine.step import init, step
 from cvi.graph.model import Data, Model, Values
 from cvi.graph.reader import read
+from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.optimizer import Natural
 from cvi.infer.program import Program, lookup, prepare
@@ -44,6 +45,7 @@ class AutoCVI(AutoGuide):
         self._choices = (families or {}, blocks)
         self._name = f"{prefix}_cvi"
         self._fitted: tuple[Program, Inputs] | None = None
+        self._fingerprint: Hashable = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         natural: Any = numpyro.param(self._name, partial(self._start, args, kwargs))
@@ -97,9 +99,9 @@ class AutoCVI(AutoGuide):
         """Plan the model; NumPyro calls this only when the parameter has no value."""
         with jax.ensure_compile_time_eval():
             rng = generator(key)
-        self._fitted = program, inputs = prepare(
-            read(self.model, args, kwargs), *self._choices
-        )
+        reading = read(self.model, args, kwargs)
+        self._fingerprint = reading.fingerprint
+        self._fitted = program, inputs = prepare(screen(reading), *self._choices)
         blocks = program.plan.blocks
         state = init(
             blocks, {block.name: block.start(inputs, rng, 0) for block in blocks}
@@ -117,6 +119,8 @@ class AutoCVI(AutoGuide):
     def _read(self, args: tuple, kwargs: dict) -> tuple[Plan, Inputs]:
         """Read the model again, on data that may be new or traced."""
         (program, inputs), reading = self._setup(), read(self.model, args, kwargs)
+        if reading.fingerprint == self._fingerprint:
+            return program.plan, Inputs(reading.data, inputs.layout)
         plan = lookup(reading, *self._choices, bool(program.plan.joint.field)).plan
         for name, factor in program.plan.model.factors.items():
             now = plan.model.factors.get(name)

@@ -94,5 +94,5 @@ def history(search: Search) -> History:
 def runaway(plan: Plan, q: Q) -> tuple[str, ...]:
     if OUTER not in q:
         return ()
-    sds = plan.joint.outer.unpack(np.linalg.norm(np.asarray(q[OUTER].root), axis=1))
+    sds = plan.joint.outer.unpack(np.abs(np.asarray(q[OUTER].root)).max(axis=1))
     return tuple(name for name, sd in sds.items() if not np.all(sd < RUNAWAY))

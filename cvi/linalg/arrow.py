@@ -97,6 +97,10 @@ class Arrow(Structure):
             square = cholesky(square - coupling.T @ coupling, diagonal(square))
         return ArrowFactor(layout, core, coupling, DenseFactor(square))
 
+    @property
+    def has_scalar_groups(self) -> bool:
+        return not self.layout.banded and self.layout.width == 1
+
     def groups(self, rows: Rows) -> tuple[jax.Array, jax.Array, int] | None:
         layout = self.layout
         if layout.banded:

@@ -56,6 +56,11 @@ class Structure(ABC):
     def factor(self, terms: Sequence[Term]) -> Factor:
         """Factorise P = Σ Aᵀ diag(w) A; each w is a scalar or one per row."""
 
+    @property
+    def has_scalar_groups(self) -> bool:
+        """Whether `groups` gives blocks of one latent each."""
+        return False
+
     def groups(self, rows: Rows) -> tuple[jax.Array, jax.Array, int] | None:
         """Each row's core block, its sign there, and the number of groups.
 

@@ -1,10 +1,11 @@
-"""Map a function over many inputs in bounded memory."""
+"""Map over many inputs in bounded memory, and choose between pytrees."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 MEMORY = 2_000_000  # The numbers in one intermediate array of a batch.
 
@@ -21,3 +22,7 @@ def batched(function: Callable[[Any], Any], xs: Any, batch: int) -> Any:
         return jax.vmap(function)(xs)
     batch = max(size for size in range(1, batch + 1) if length % size == 0)
     return lax.map(function, xs, batch_size=batch if batch > 1 else None)
+
+
+def select(condition: Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

@@ -135,7 +135,9 @@ class Field:
             targets.append(target)
             excess.append(value - expected_log_density(t, f))
         bound = sum(excess, self.surrogate(inputs.data, values, pseudo, q))
-        return Refit(q, marginals, bound, excess, targets)
+        length = distance(q, marginals, pseudo, targets)
+        length = jnp.where(jnp.isfinite(bound), length, jnp.nan)
+        return Refit(q, marginals, bound, excess, targets, length)
 
 
 class Refit(NamedTuple):
@@ -146,6 +148,23 @@ class Refit(NamedTuple):
     bound: Array  # E[log p(y, x | θ) − log q(x | θ)].
     excess: Sequence[Array]  # E[log likelihood − log t], by likelihood.
     targets: Sequence[Pseudo]
+    distance: Array  # To the targets.
+
+
+def distance(
+    q: Conditional,
+    marginals: Sequence[Marginals],
+    pseudo: Sequence[Pseudo],
+    targets: Sequence[Pseudo],
+) -> Array:
+    """Half the squared Fisher norm of a step; its covariance part is bounded by row."""
+    spread, pulls = jnp.zeros(()), []
+    for t, target, f, a in zip(pseudo, targets, marginals, q.predictors, strict=True):
+        change = target.precision - t.precision
+        pulls.append(a.rows.rmatvec(target.shift - t.shift - change * f.mean))
+        size = jnp.abs(t.precision) + jnp.abs(target.precision)
+        spread += jnp.sum(change**2 / jnp.where(size > 0, size, 1.0) * f.variance) / 2
+    return spread + sum(pulls) @ q.precision.solve(sum(pulls)) / 2 if pulls else spread
 
 
 def extent(factor: Factor) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from cvi.messages.batching import batched
 from cvi.messages.block import Block, Estimate, Inputs, Q
@@ -120,7 +121,8 @@ class GaussianBlock(Block):
 
     def kl(self, eta: Gaussian, other: Gaussian) -> Array:
         both = jnp.column_stack([eta.root, eta.mean - other.mean])
-        spread = jnp.sum(jnp.linalg.solve(other.root, both) ** 2)
+        upper = jnp.linalg.qr(other.root.T, mode="r")
+        spread = jnp.sum(solve_triangular(upper, both, trans="T") ** 2)
         return (spread - self.size) / 2 + other.log_det - eta.log_det
 
     def separation(self, eta: Gaussian, other: Gaussian) -> float:

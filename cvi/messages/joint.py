@@ -1,6 +1,6 @@
 """Continuous latents with every dependence kept: q(θ, x) = q(θ) q(x | θ)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from jax import Array
 from cvi.graph.cost import Cost, cost
 from cvi.graph.model import Factor, Model, Values
 from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
-from cvi.messages.field import FIELD, Field, Refit
+from cvi.messages.field import FIELD, Field
 from cvi.messages.gaussian import GaussianBlock
 from cvi.messages.hierarchy import Level, find_effects, moments, prior_moments
 from cvi.messages.packing import Packing
@@ -135,9 +135,7 @@ class FieldBlock(Block):
         if self.joint.outer.size:
             pairs = zip(refit.excess, self.field.likelihoods, strict=True)
             share = sum((e for e, x in pairs if not x.parametric), jnp.zeros(()))
-        length = distance(refit, q[FIELD], direction)
-        length = jnp.where(jnp.isfinite(refit.bound), length, jnp.nan)
-        return Estimate(refit.bound, share, direction, length)
+        return Estimate(refit.bound, share, direction, refit.distance)
 
     def share(self, inputs: Inputs, q: Q, noise: None) -> Array:
         return self.estimate(inputs, q, noise).share
@@ -169,19 +167,3 @@ class FieldBlock(Block):
             for a, b in zip(eta, other, strict=True)
         )
         return float(np.sqrt(sum(map(np.sum, squares))))
-
-
-def distance(
-    refit: Refit, pseudo: Sequence[Pseudo], direction: Sequence[Pseudo]
-) -> Array:
-    """Half the squared Fisher norm of a step, with its covariance part bounded by row."""
-    q, total = refit.conditional, jnp.zeros(())
-    pulls = []
-    for t, change, f, a in zip(
-        pseudo, direction, refit.marginals, q.predictors, strict=True
-    ):
-        pulls.append(a.rows.rmatvec(change.shift - change.precision * f.mean))
-        size = jnp.abs(t.precision) + jnp.abs(t.precision + change.precision)
-        relative = jnp.abs(change.precision) / jnp.where(size > 0, size, 1.0)
-        total += jnp.sum(relative * jnp.abs(change.precision) * f.variance) / 2
-    return total + sum(pulls) @ q.precision.solve(sum(pulls)) / 2 if pulls else total

@@ -13,12 +13,15 @@ import numpy as np
 from jax import Array, lax
 
 from cvi.graph.model import Values
-from cvi.messages.batching import batch_size, batched
+from cvi.messages.batching import batch_size, batched, select
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD, Field, Refit
 from cvi.messages.hierarchy import Level
 from cvi.messages.joint import Joint
 from cvi.messages.quadrature import Marginals, Pseudo
+
+MAX_PASSES = 6
+SLACK = 0.1  # The nats that another pass may still promise.
 
 
 class Tilt(NamedTuple):
@@ -39,16 +42,14 @@ class Probe(NamedTuple):
     tilt: Tilt | None = None
 
 
-def probe(
-    joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array, passes: Array
-) -> Probe:
-    """Probe θ, after `passes` − 1 updates of its own pseudo-observations."""
+def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array) -> Probe:
+    """Probe θ, with pseudo-observations of its own."""
     placed, density = joint.outer_density(inputs, q, theta)
     values = placed.values
     outer, field = {name: values[name] for name in joint.outer.names}, joint.field
     if not field:
         return Probe(outer, placed.levels, density)
-    pseudo, refit = refine(field, inputs, values, q[FIELD], passes)
+    pseudo, refit = refine(field, inputs, values, q[FIELD])
     mean, precision, predictors = refit.conditional
     draws = mean + jax.vmap(precision.correlate)(noise)
     result = Probe(outer, placed.levels, density + refit.bound, mean, precision, draws)
@@ -71,36 +72,32 @@ def probe(
 
 
 def refine(
-    field: Field,
-    inputs: Inputs,
-    values: Values,
-    pseudo: Sequence[Pseudo],
-    passes: Array,
+    field: Field, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo]
 ) -> tuple[Sequence[Pseudo], Refit]:
-    """Update the pseudo-observations at one θ, keeping those with the best bound."""
+    """Update the pseudo-observations at one θ, until the bound has little to gain."""
     refit = jax.jit(lambda pseudo: field.refit(inputs, values, pseudo))
     if not pseudo:
         return pseudo, refit(pseudo)
 
-    def improve(index: Array, carry: tuple) -> tuple:
-        trial, best = carry
+    def improve(carry: tuple) -> tuple:
+        passes, trial, best = carry
         found = refit(trial)
-        better = (index == 0) | (found.bound > best[1].bound) | jnp.isnan(best[1].bound)
-        best = jax.tree.map(lambda a, b: jnp.where(better, a, b), (trial, found), best)
-        halfway = jax.tree.map(lambda a, b: (a + b) / 2, trial, best[0])
-        following = jax.tree.map(
-            lambda a, b: jnp.where(better, a, b), found.targets, halfway
+        better = (
+            (passes == 0) | (found.bound > best[1].bound) | jnp.isnan(best[1].bound)
         )
+        best = select(better, (trial, found), best)
+        halfway = jax.tree.map(lambda a, b: (a + b) / 2, trial, best[0])
+        following = select(better, found.targets, halfway)
         # Negative precisions fitted at another θ can make q(x | θ) improper at this one.
-        proper = [
-            Pseudo(t.shift * (t.precision > 0), jnp.maximum(t.precision, 0))
-            for t in trial
-        ]
-        lost = jnp.isnan(best[1].bound)
-        return jax.tree.map(lambda a, b: jnp.where(lost, a, b), proper, following), best
+        proper = [Pseudo(*(x * (t.precision > 0) for x in t)) for t in trial]
+        return passes + 1, select(jnp.isnan(best[1].bound), proper, following), best
+
+    def unfinished(carry: tuple) -> Array:
+        passes, _, (_, found) = carry
+        return (passes == 0) | ((passes < MAX_PASSES) & ~(found.distance < SLACK))
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(refit, pseudo))
-    return lax.fori_loop(0, passes, improve, (pseudo, (pseudo, blank)))[1]
+    return lax.while_loop(unfinished, improve, (0, pseudo, (pseudo, blank)))[2]
 
 
 def tilt(

@@ -15,8 +15,9 @@ from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.predictor import Predictor
 from cvi.messages.batching import batch_size, batched
 
-EVALUATIONS = 200_000  # Rows times nodes, as long as that leaves MIN_NODES.
-MIN_NODES, MAX_NODES = 8, 96
+MIN_NODES = 8
+# Rows times nodes, and the most nodes: for one integral, and for one at each θ.
+SINGLE, REPEATED = (200_000, 96), (30_000, 32)
 
 LogLikelihood = Callable[[Array], Array]  # From predictors to log densities, by row.
 
@@ -50,6 +51,7 @@ class Likelihood:
     model: Model
     factor: Factor
     predictor: Predictor
+    repeated: bool  # Whether outer latents call for many integrals.
 
     @property
     def rows(self) -> int:
@@ -66,7 +68,8 @@ class Likelihood:
     @cached_property
     def rule(self) -> tuple[np.ndarray, np.ndarray]:
         """Nodes and weights; an even number, as gradients can be wrong at zero."""
-        count = np.clip(EVALUATIONS // self.factor.log_prob.size, MIN_NODES, MAX_NODES)
+        evaluations, most = REPEATED if self.repeated else SINGLE
+        count = np.clip(evaluations // self.factor.log_prob.size, MIN_NODES, most)
         nodes, weights = np.polynomial.hermite_e.hermegauss(count // 2 * 2)
         keep = weights > 1e-12 * weights.max()
         return nodes[keep], weights[keep] / weights[keep].sum()

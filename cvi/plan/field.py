@@ -47,13 +47,14 @@ def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
 def as_field(model: Model, names: Sequence[str], concave: bool) -> Field | None:
     """The field of these latents, if every factor on them allows it."""
     gaussian, likelihoods, members = [], [], frozenset(names)
+    repeated = len(names) < len(model.latents)
     for factor in model.factors_of(names):
         if is_gaussian(factor, members):
             gaussian.append(factor)
         elif (
             found := find_predictor(factor, members)
         ) and found.log_concave >= concave:
-            likelihoods.append(Likelihood(model, factor, found))
+            likelihoods.append(Likelihood(model, factor, found, repeated))
         else:
             return None
     if not gaussian and not likelihoods:

@@ -20,7 +20,8 @@ from cvi.plan.table import (
 
 MAX_OUTER = 1000
 STEP_WORK = 3e6  # Beyond this a step takes only the draws that it must.
-MAX_DRAWS = 64
+FREE_WORK = 2e5  # Below this a step's time is all overhead.
+MAX_DRAWS = 256
 
 
 def make_joint(model: Model, names: Sequence[str], field: Field | None) -> Joint:
@@ -35,7 +36,8 @@ def joint_blocks(joint: Joint) -> tuple[Block, ...]:
     blocks: list[Block] = [FieldBlock(joint, joint.field)] if joint.field else []
     if size := joint.outer.size:
         work, width = joint.cost
-        draws = min(MAX_DRAWS, 8 + 8 * size, STEP_WORK / work)
+        wanted = max(8 + 8 * size, FREE_WORK / work)
+        draws = min(MAX_DRAWS, wanted, STEP_WORK / work)
         frames = max(int(draws / (2 * size)), 2 if size == 1 else 1)
         blocks.append(OuterBlock(OUTER, size, frames, batch_size(width), joint))
     return tuple(blocks)

@@ -124,6 +124,13 @@ def of_weights(evidence: Evidence) -> Iterator[Finding]:
             f"The fit of {names(sites)} may be biased by {bias:.2f} sd: {cause}.",
             USE_NUTS,
         )
+    elif evidence.heavy:
+        yield Finding(
+            "doubtful",
+            f"The sd of {names(evidence.heavy)} rests on a few draws in a heavy tail, so "
+            "it may be too small.",
+            "Rely on quantiles rather than moments. " + USE_NUTS,
+        )
 
 
 def names(sites: Sequence[str]) -> str:
