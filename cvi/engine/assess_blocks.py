@@ -154,7 +154,7 @@ class Test:
             log_q = log_proposal = jnp.zeros(())
             for block in self.drawn:
                 form, x = block.form, draw[block.latent]
-                values[block.latent] = form.place(x.astype(int) if form.discrete else x)
+                values[block.latent] = form.typed(x)
                 logs = form.log_density(tempered[block.latent], values[block.latent])
                 log_q += logs[0].sum()
                 log_proposal += logsumexp(

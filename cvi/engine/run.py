@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cvi.engine.accelerate import Pace
 from cvi.engine.compile import jit
 from cvi.engine.step import Info, State, init, step
 from cvi.messages.block import Block, Inputs, Q
@@ -31,6 +32,7 @@ class Climb:
     converged: bool = False
     failed: bool = False
     interrupted: bool = False
+    pace: Pace = field(default_factory=Pace)
 
     @property
     def settled_shares(self) -> np.ndarray:
@@ -92,9 +94,12 @@ class Search:
         p, q = jax.device_get((a.state.q, b.state.q))
         return max(x.separation(p[x.name], q[x.name]) for x in self.blocks)
 
+    def tie(self, a: Climb, b: Climb) -> bool:
+        """Whether two starts are equally high, as they are if only labels differ."""
+        return abs(a.elbo - b.elbo) < 0.5 + 2 * (a.noise + b.noise)
+
     def agree(self, a: Climb, b: Climb) -> bool:
-        margin = 0.5 + 2 * (a.noise + b.noise)
-        return abs(a.elbo - b.elbo) < margin and self.separation(a, b) < APART
+        return self.tie(a, b) and self.separation(a, b) < APART
 
     def rivals(self) -> list[Climb]:
         """Starts that ended elsewhere, with an ELBO that may matter."""
@@ -128,7 +133,7 @@ class Search:
 
     def confirmed(self) -> bool:
         best = self.best
-        return not best.converged or sum(self.agree(c, best) for c in self.climbs) > 1
+        return not best.converged or sum(self.tie(c, best) for c in self.climbs) > 1
 
     def climb(self, q: Q) -> Climb:
         climb = Climb(init(self.blocks, q))
@@ -150,9 +155,12 @@ class Search:
 
     def advance(self, climb: Climb) -> Info:
         bits = self.rng.integers(2**32, size=(len(self.blocks), 2), dtype=np.uint32)
-        state, info = self.step(self.inputs, climb.state, bits, self.step_size)
-        info = jax.device_get(info)
-        climb.state = state
+
+        def take(state: State) -> tuple[State, Info]:
+            state, info = self.step(self.inputs, state, bits, self.step_size)
+            return state, jax.device_get(info)
+
+        climb.state, info = climb.pace.advance(self.blocks, take, climb.state)
         climb.shares.append(info.shares)
         climb.elbos.append(float(info.shares.sum()))
         climb.rates.append(float(info.rate))

@@ -97,14 +97,9 @@ class Form:
     def unplace(self, x: Any) -> Any:
         return x if self.axis == -1 else jnp.moveaxis(x, self.axis, -1)
 
-    def sample(self, key: Array, eta: Array, count: int) -> Array:
-        """Draw on a new first axis; an even number of Gaussian draws are antithetic."""
-        if type(self.family) in GAUSSIANS and count % 2 == 0:
-            half = self.family.sample(key, eta, (count // 2,))
-            x = jnp.concatenate([half, 2 * self.family.distribution(eta).mean - half])
-        else:
-            x = self.family.sample(key, eta, (count,))
-        return jax.vmap(self.place)(x.astype(int) if self.discrete else x)
+    def typed(self, x: Array) -> Array:
+        """Turn a draw from the family into a value of the latent."""
+        return self.place(x.astype(int) if self.discrete else x)
 
     def log_density(self, eta: Array, x: Array) -> Array:
         """Log q(x) for each member."""

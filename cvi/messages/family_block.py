@@ -20,6 +20,7 @@ from cvi.graph.rewrite import split
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.beliefs import Belief, Form
 from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.messages.draws import paired_draws
 from cvi.messages.expected import Expected, Parameters, in_batches
 from cvi.messages.starts import Starter
 
@@ -138,10 +139,12 @@ class FamilyBlock(Block):
         corrected = residual is not None and self.latent in forms
         if corrected and self.form.discrete:
             work *= np.prod(self.form.eta_shape)
-        count = 2 * int(np.clip(BUDGET / work, FEWEST_DRAWS, MOST_DRAWS) / 2)
+        pairs = int(np.clip(BUDGET / work, FEWEST_DRAWS, MOST_DRAWS) / 2)
         keys = jax.random.split(key, len(forms))
         draws = {
-            name: form.sample(keys[i], parameters[name][0], count)
+            name: jax.vmap(form.typed)(
+                paired_draws(form.family, keys[i], parameters[name][0], pairs)
+            )
             for i, (name, form) in enumerate(forms.items())
         }
 
@@ -235,7 +238,7 @@ class FamilyBlock(Block):
         return jnp.where(family.contains(eta), family.kl(eta, other), jnp.inf).sum()
 
     def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
-        x = self.form.sample(key, q[self.name], 1)[0]
+        x = self.form.typed(self.form.family.sample(key, q[self.name]))
         log_q = self.form.log_density(q[self.name], x).sum()
         if self.sites:
             return Draw(split(x, self.sites), {}, log_q)
