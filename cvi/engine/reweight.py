@@ -41,7 +41,7 @@ def effort(joint: Joint, inputs: Inputs) -> Effort:
     rows = sum(x.rows for x in likelihoods)
     evaluations = sum(x.rows * len(x.rule[0]) for x in likelihoods)
     work += 60 * evaluations + (inputs.layout[FIELD].cost / 4 if field else 0)
-    least = min(2 ** (4 + size), 1024)
+    least = 8 * 4 ** min(size, 3.5)
     points = power_of_two(np.clip(WORK / work, least, MAX_POINTS)) if size else 1
     draws = 0
     if field and field.packing.size <= MAX_DRAWN_FIELD:

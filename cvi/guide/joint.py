@@ -41,7 +41,7 @@ def weigh_outer(sample: Sample) -> tuple[Particles, Evidence]:
     evidence = Evidence(
         joint.sites,
         weights.pareto_k,
-        weights.ess,
+        weights.ess if joint.outer.size else np.inf,
         reweighted=usable and bool(joint.outer.size),
         bias=field_bias(sample, values),
         needed_ess=min(Evidence.needed_ess, sample.effort.points / 2),

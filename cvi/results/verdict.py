@@ -65,6 +65,10 @@ def judge(course: Course, evidence: Sequence[Evidence]) -> Diagnostics:
         "The fit converged, and its importance weights against the true posterior are "
         f"sound (Pareto k {k:.2f}, {ess:.0f} effective draws)."
     )
+    if ess == float("inf"):
+        reason = (
+            "The fit converged, and it is close to the true likelihood in every row."
+        )
     if course.losers:
         reason += f" {course.losers} of {course.starts} starts ended far lower."
     return Diagnostics("good", reason, "", k, ess)
