@@ -1,8 +1,9 @@
 """Pace the family blocks, which creep along ridges because q cuts their dependences.
 
-Each sweep starts from η + β (η − η_previous), with Nesterov's β, and β restarts when the
-ELBO falls (O'Donoghue and Candès, 2015). Without noise that sweep is then taken again
-from η, so the ELBO never falls. With noise, a creep is too slow for any one block to
+A stride starts from η + β (η − η_previous), with Nesterov's β, and β restarts when the
+ELBO falls (O'Donoghue and Candès, 2015). Without noise a stride is one sweep, and one
+that falls is taken again from η. With noise it is several, so that the noise which a
+leap amplifies has died away by its end. A creep is then too slow for any one block to
 see, so they all take full steps until the ELBO has levelled off, and then all average.
 """
 
@@ -21,8 +22,8 @@ from cvi.messages.block import Block, Q
 from cvi.messages.family_block import FamilyBlock
 
 PLAIN_STEPS = 8  # Most fits that will be quick are over by then.
-FIRST_CHECK, CHECK_GROWTH, LEVEL_CHECKS = 18, 1.3, 2
-NOISY_LAG = 3  # Under noise, the ELBO is compared with that so many steps before.
+NOISY_STRIDE = 8
+FIRST_CHECK, CHECK_GROWTH, LEVEL_CHECKS = 18, 1.2, 2
 
 
 @dataclass
@@ -31,8 +32,8 @@ class Pace:
 
     elbos: list[float] = field(default_factory=list)  # The family blocks' shares.
     rates: list[float] = field(default_factory=list)
-    previous: Q | None = None
-    run: int = 0  # Steps since the last restart.
+    previous: Q | None = None  # At the end of the stride before the last.
+    run: int = 0  # Strides since the last restart.
     next_check: float = FIRST_CHECK
     level: int = 0  # Checks in a row that found no rise.
     count: int = 0  # Of averaged steps; zero until averaging begins.
@@ -49,34 +50,37 @@ class Pace:
         noisy = [block.name for block in paced if block.stochastic]
         if not paced:
             return step(state)
-        if noisy:
-            state = self.schedule(noisy, state)
-        ahead = self.extrapolate(paced, state)
+        state = self.schedule(noisy, state) if noisy else state
+        ahead = self.leap(paced, state, NOISY_STRIDE if noisy else 1)
         after, info = step(ahead)
-        elbo = float(info.shares[mine].sum())
-        if self.elbos and not elbo >= min(self.elbos[-NOISY_LAG if noisy else -1 :]):
-            self.run = 0
-            if ahead is not state and not (noisy and np.isfinite(elbo)):
-                after, info = step(state)
-                elbo = float(info.shares[mine].sum())
-        self.previous, self.run = state.q, self.run + 1
-        self.elbos.append(elbo)
+        floor = -np.inf if noisy or not self.elbos else self.elbos[-1]
+        if ahead is not state and not info.shares[mine].sum() > floor:
+            (after, info), self.run = step(state), 0
+        self.elbos.append(float(info.shares[mine].sum()))
         self.rates.append(float(info.rate))
         if noisy and not self.count:
             info = info._replace(arrived=np.False_, converged=np.False_)
         return after, info
 
-    def extrapolate(self, blocks: Sequence[FamilyBlock], state: State) -> State:
-        if (
-            self.count
-            or self.run < 2
-            or len(self.elbos) < PLAIN_STEPS
-            or not self.previous
-        ):
+    def leap(self, blocks: Sequence[FamilyBlock], state: State, stride: int) -> State:
+        """The state to step from, which is ahead of this one as a stride begins."""
+        if self.count or len(self.elbos) % stride or len(self.elbos) < PLAIN_STEPS:
+            return state
+        previous, self.previous = self.previous, state.q
+        noise = (
+            0
+            if stride == 1
+            else 2 * np.median(np.abs(np.diff(self.elbos[-5 * stride :])))
+        )
+        rose = (
+            previous is not None and self.elbos[-1] >= self.elbos[-1 - stride] - noise
+        )
+        self.run = self.run + 1 if rose else 0
+        if previous is None or self.run < 2:
             return state
         names, families = zip(*((b.name, b.form.family) for b in blocks), strict=True)
-        now, before = ([q[name] for name in names] for q in (state.q, self.previous))
-        etas = overshoot(families, now, before, (self.run - 1) / (self.run + 2))
+        now, before = ([q[name] for name in names] for q in (state.q, previous))
+        etas = overshoot(families, now, before, self.run / (self.run + 3))
         return state._replace(q={**state.q, **dict(zip(names, etas, strict=True))})
 
     def schedule(self, names: Sequence[str], state: State) -> State:
@@ -85,9 +89,11 @@ class Pace:
             self.count += 1
         elif len(self.elbos) >= self.next_check:
             self.next_check *= CHECK_GROWTH
-            _, middle, last = np.array_split(self.elbos, 3)
+            *_, middle, last = np.array_split(self.elbos, 4)
             self.level = (
-                0 if np.median(last) > np.median(middle) + 0.1 else self.level + 1
+                0
+                if np.median(last) > np.median(middle) + np.std(last) / 4 + 0.1
+                else self.level + 1
             )
             if self.level >= LEVEL_CHECKS:
                 # A window of averaging opens at a power of two, at the rate now in use.
