@@ -108,7 +108,7 @@ class Fit:
     ) -> dict[str, np.ndarray]:
         """Draw every site of the model called with `*args` and `**kwargs`.
 
-        A latent that has grown keeps its leading entries, and draws the rest from its
+        A latent that has grown keeps its leading entries and draws the rest from its
         prior given its parents. One with an entry for each observation is redrawn if
         the rows are new. Pass None for the observations that are to be predicted.
         """

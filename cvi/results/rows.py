@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from cvi.graph.arguments import Arguments, as_array, is_data, is_frame, is_numeric

@@ -69,8 +69,8 @@ class Source:
 
     def compute(self, nodes: Any, draws: Draws, params: Values, n: int) -> Any:
         """Evaluate a pytree of the model's nodes at each of n draws of the latents."""
-        model = self.model
-        assert model
+        assert self.model
+        model: Model = self.model
         needed = frozenset().union(*(x.unknowns for x in jax.tree.leaves(nodes)))
 
         def one(draw: Values, fixed: tuple[Data, Values]) -> Any:

@@ -1,6 +1,6 @@
 import json
 import zipfile
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -19,6 +19,7 @@ from cvi.linalg import Factor
 from cvi.results import archive
 
 KEY = jax.random.key(1)
+SAVED = Path(__file__).parent / "saved"  # Written once, in format 1: never regenerate.
 
 
 @pytest.fixture
@@ -163,3 +164,35 @@ def test_every_part_precision_and_family_has_a_tag():
     assert {*Part.__subclasses__(), *Factor.__subclasses__(), *families} <= {
         *archive.TAGS
     }
+
+
+def saved_model(x, y=None, hits=None):
+    slope = numpyro.sample("slope", dist.Normal(0, 1))
+    numpyro.deterministic("double", 2 * slope)
+    rate = numpyro.sample("rate", dist.Beta(1, 1))
+    with numpyro.plate("rows", len(x)):
+        noise = numpyro.sample("noise", dist.Normal(0, 1))
+        numpyro.sample("y", dist.Normal(slope * x + noise, 1), obs=y)
+        numpyro.sample("hits", dist.Bernoulli(rate), obs=hits)
+
+
+def test_a_fit_in_format_1_opens():
+    """It was fitted to x = [1, 2, 3], y = [2, 3, 7] and hits = [1, 1, 0]."""
+    fit = cvi.load(SAVED / "fit.npz", saved_model)
+    assert fit.diagnostics.verdict == "exact" and "slope" in repr(fit.plan)
+    assert float(fit.marginal("slope").mean) == pytest.approx(29 / 16)
+    assert float(fit.marginal("rate").mean) == pytest.approx(3 / 5)
+    assert fit.sample(KEY)["double"].mean() == pytest.approx(29 / 8, abs=0.1)
+    noise = fit.predict(KEY, np.arange(1.0, 5))["noise"]
+    np.testing.assert_array_equal(noise[:, :3], fit.sample(KEY)["noise"])
+
+
+def test_every_part_in_format_1_keeps_its_meaning():
+    """Each part is stored beside moments of its site `x`, which SciPy or NumPy gave."""
+    n = 20_000
+    for name, (part, mean, square) in archive.read(SAVED / "parts.npz", ()).items():
+        with jax.enable_x64(True):
+            x = part.sample(np.random.default_rng(0), n)["x"].reshape(n, -1) * 1.0
+        for statistic, expected in ((x, mean), (x[:, :, None] * x[:, None], square)):
+            error = np.abs(statistic.mean(0) - expected)
+            assert np.all(error <= 6 * statistic.std(0) / n**0.5), name

@@ -103,6 +103,7 @@ def test_plot_shows_every_start(grouped):
     assert len(above.lines) == len(below.lines) == len(grouped.fit._history.elbos)
 
 
+@pytest.mark.slow
 def test_nuts_takes_the_start_and_the_metric(grouped):
     fit = grouped.fit
     kernel = fit.to_nuts(target_accept_prob=0.9)
@@ -126,6 +127,7 @@ def test_nuts_with_a_diagonal_metric(fitted):
     np.testing.assert_allclose(matrix, [0.2], rtol=0.3)
 
 
+@pytest.mark.slow
 def test_import_is_light():
     code = "import sys, cvi; assert not {'arviz', 'matplotlib'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -88,6 +88,7 @@ def test_a_longer_series_is_a_forecast(fitted, model):
     np.testing.assert_allclose(fit.predict(KEY, 3, num_samples=N)["x"], x[:, :3])
 
 
+@pytest.mark.slow
 def test_a_plate_grows_inside_a_scan(fitted):
     def model(units, y=None):
         def step(last, now):
@@ -104,6 +105,7 @@ def test_a_plate_grows_inside_a_scan(fitted):
     np.testing.assert_allclose(x[..., 2].var(0), [1, 2, 3, 4, 5], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_an_autoregression_conditioned_on_its_past_forecasts_paths(fitted):
     def model(y, future=0):
         drift = numpyro.sample("drift", dist.Normal(0, 0.01))
@@ -142,6 +144,7 @@ def test_row_latents_are_kept_only_for_their_own_rows(fitted, plated):
         np.testing.assert_allclose(fresh.std(0), 1, atol=0.1)
 
 
+@pytest.mark.slow
 def test_coefficients_in_a_plate_of_outputs_are_kept(fitted):
     def model(x, y=None):
         with numpyro.plate("outputs", 2):
@@ -164,6 +167,7 @@ def test_a_constrained_vector_cannot_grow(fitted):
         fitted(model, 5, Y).predict(KEY, 6)
 
 
+@pytest.mark.slow
 def test_obs_mask_never_returns_the_data(fitted):
     def model(y):
         m = numpyro.sample("m", dist.Normal(0, 5))
@@ -175,6 +179,7 @@ def test_obs_mask_never_returns_the_data(fitted):
 
 
 @pytest.mark.filterwarnings("ignore:subsample_size does not match")
+@pytest.mark.slow
 def test_guide_gives_a_subsampled_plate_all_its_rows(fitted):
     def model(y=None):
         with numpyro.plate("rows", 5, subsample_size=2) as rows:
@@ -183,3 +188,19 @@ def test_guide_gives_a_subsampled_plate_all_its_rows(fitted):
 
     y = Predictive(model, guide=fitted(model, Y).guide, num_samples=100)(KEY)["y"]
     np.testing.assert_allclose(y.mean(0), Y, atol=0.1)
+
+
+@pytest.mark.slow
+def test_captured_data_survive_both_precisions(fitted):
+    x = np.linspace(0.1, 1, 5)
+
+    def model(y=None):
+        mu = numpyro.deterministic("mu", numpyro.sample("m", dist.Normal()) * x)
+        numpyro.sample("y", dist.Normal(mu, 1), obs=y)
+
+    fit = fitted(model, Y)
+    for _ in range(2):
+        found = fit.predict(KEY)
+        np.testing.assert_allclose(found["mu"], found["m"][:, None] * x, rtol=1e-13)
+        y = Predictive(model, guide=fit.guide, num_samples=1000)(KEY)["y"]
+        np.testing.assert_allclose(y.mean(0), found["mu"].mean(0), atol=0.15)
