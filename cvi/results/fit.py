@@ -128,7 +128,7 @@ class Fit:
     def print_summary(
         self, prob: float = 0.9, exclude_deterministic: bool = True
     ) -> None:
-        """Print each latent's mean, sd, median and central interval, and the verdict."""
+        """Print each latent's mean, sd, median and interval, and the verdict."""
         draws = self._typical(deterministic=not exclude_deterministic)
         print(f"{summary.table(draws, prob)}\n\n{self!r}")
 
