@@ -60,15 +60,13 @@ def dirichlet(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
 
 
 def bernoulli(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
-    return (rng.uniform(size=(n, *eta.shape[:-1])) < expit(eta[..., 0])).astype(
-        np.int32
-    )
+    return (rng.uniform(size=(n, *eta.shape[:-1])) < expit(eta[..., 0])).astype(int)
 
 
 def categorical(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
     logits = np.concatenate([eta, np.zeros((*eta.shape[:-1], 1))], -1)
     uniform = rng.uniform(size=(n, *eta.shape[:-1]))
-    labels = np.zeros(uniform.shape, np.int32)
+    labels = np.zeros(uniform.shape, int)
     for edge in np.moveaxis(np.cumsum(softmax(logits, -1), -1)[..., :-1], -1, 0):
         labels += uniform >= edge
     return labels

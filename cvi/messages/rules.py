@@ -98,6 +98,11 @@ def beta(
     return logs - gammaln(a) - gammaln(b) + gammaln(a + b)
 
 
+@rule(dist.Uniform, value=0, low=0, high=0)
+def uniform(e: Expectation, value: Node, low: Node, high: Node) -> Array:
+    return -jnp.log(e.known(high) - e.known(low))
+
+
 @rule(dist.Dirichlet, value=1, concentration=1)
 def dirichlet(e: Expectation, value: Node, concentration: Node) -> Array:
     a = e.known(concentration)

@@ -1,0 +1,56 @@
+"""A plan that cuts dependences is good only on evidence, even from a single start."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import plate, sample
+
+import cvi
+
+pytestmark = pytest.mark.filterwarnings("ignore:Verdict")
+rng = np.random.default_rng(0)
+X = rng.normal(size=(100, 1)) + 0.02 * rng.normal(size=(100, 2))  # Nearly twins.
+Y = X.mean(1) + 0.5 * rng.normal(size=100)
+
+
+def verdicts(model, *args, seeds=4, **options):
+    method = cvi.CVI(model, num_starts=1, progress_bar=False, **options)
+    return {
+        method.run(jax.random.key(i), *args).diagnostics.verdict for i in range(seeds)
+    }
+
+
+def switched(x, y):
+    with plate("predictors", 2):
+        used, slab = (
+            sample("used", dist.Bernoulli(0.2)),
+            sample("slab", dist.Normal(0, 3)),
+        )
+    sample("y", dist.Normal(x @ (used * slab), 0.5), obs=y)
+
+
+def narrowed(x, y):
+    with plate("predictors", 2):
+        used = sample("used", dist.Bernoulli(0.2))
+        beta = sample("beta", dist.Normal(0, jnp.where(used, 3.0, 0.01)))
+    sample("y", dist.Normal(x @ beta, 0.5), obs=y)
+
+
+@pytest.mark.parametrize(
+    "model", [switched, pytest.param(narrowed, marks=pytest.mark.slow)]
+)
+def test_spike_and_slab_is_never_good(model):
+    assert verdicts(model, X, Y, seeds=20) <= {"doubtful", "bad"}
+
+
+def two_slopes(x, y):
+    a, b = sample("a", dist.Normal(0, 3)), sample("b", dist.Normal(0, 3))
+    sample("y", dist.Normal(a * x[:, 0] + b * x[:, 1], 0.5), obs=y)
+
+
+def test_a_cut_is_good_only_where_it_loses_nothing():
+    apart, cut = np.random.default_rng(1).normal(size=(100, 2)), [("a",), ("b",)]
+    assert verdicts(two_slopes, apart, Y, blocks=cut) == {"good"}
+    assert "good" not in verdicts(two_slopes, apart / 2 + X, Y, blocks=cut)
