@@ -1,8 +1,23 @@
-"""How a run's programs are compiled."""
+"""How a run's programs are compiled, which is most of the time that a small fit takes."""
 
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 
-# LLVM's first level takes about half as long as the default, and runs as fast.
-jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
+CHEAP = 1e5  # The work in one density below which optimising its code does not pay.
+
+
+def jit(function: Callable[..., Any], work: float = CHEAP, **options: Any) -> Any:
+    """LLVM's level 1 runs as fast as the default and compiles in about half the time."""
+    level = {"xla_backend_optimization_level": 0 if work < CHEAP else 1}
+    return jax.jit(function, compiler_options=level, **options)
+
+
+def precompile(*calls: tuple[Any, tuple]) -> None:
+    """Compile jitted functions for these arguments, each while the next is traced."""
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(function.lower(*args).compile) for function, args in calls]
+    for job in jobs:
+        job.result()

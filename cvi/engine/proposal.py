@@ -56,7 +56,7 @@ class Proposal(NamedTuple):
         )
 
     def whiten(self, y: np.ndarray) -> np.ndarray:
-        return (y - self.mean) @ np.linalg.inv(self.root).T
+        return (y - self.mean) @ np.linalg.pinv(self.root).T
 
     def log_density(self, theta: np.ndarray) -> np.ndarray:
         y = self.warp.invert(theta)

@@ -1,7 +1,7 @@
 """Adaptive importance sampling of the outer latents, starting from q(θ)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from cvi.engine.compile import jit
 from cvi.engine.proposal import Proposal
 from cvi.engine.weights import SOUND_K, Weights, weigh
-from cvi.messages.batching import batch_size, batched
+from cvi.messages.batching import batch_size
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
 from cvi.messages.gaussian import Gaussian
@@ -25,6 +25,7 @@ MAX_ROUNDS = 6
 WANTED_ESS = 1500
 FIELD_DRAWS = 4096  # In one round.
 MAX_DRAWN_FIELD = 3000  # A larger field is never held as draws.
+MAX_LONE_FIELD = 500  # The same without θ, where one Gaussian costs far less to hold.
 MAX_STORED = 4_000_000  # The numbers in one round's precision factors.
 
 
@@ -36,19 +37,18 @@ class Effort:
 
 
 def effort(joint: Joint, inputs: Inputs) -> Effort:
-    size, (work, width), field = joint.outer.size, joint.cost, joint.field
+    size, field = joint.outer.size, joint.field
     likelihoods = field.likelihoods if field else ()
     rows = sum(x.rows for x in likelihoods)
-    evaluations = sum(x.rows * len(x.rule[0]) for x in likelihoods)
-    work += 60 * evaluations + (inputs.layout[FIELD].cost / 4 if field else 0)
+    work = joint.work + (inputs.layout[FIELD].cost / 4 if field else 0)
     least = 8 * 4 ** min(size, 3.5)
     points = power_of_two(np.clip(WORK / work, least, MAX_POINTS)) if size else 1
     draws = 0
-    if field and field.packing.size <= MAX_DRAWN_FIELD:
+    if field and field.packing.size <= (MAX_DRAWN_FIELD if size else MAX_LONE_FIELD):
         draws = max(FIELD_DRAWS // points, 1)
         if not size:
             draws = power_of_two(np.clip(WORK / (joint.cost.work + 1), 64, 1024))
-    width = max(width, 2 * evaluations, draws * rows // 4)
+    width = max(joint.cost.width, 2 * joint.evaluations, draws * rows // 4)
     return Effort(points, draws, min(points, power_of_two(batch_size(width))))
 
 
@@ -57,12 +57,10 @@ def power_of_two(x: float) -> int:
 
 
 def compile_probe(joint: Joint) -> Callable[..., Probe]:
-    def probes(inputs: Inputs, q: Q, theta: Any, noise: Any) -> Probe:
-        return batched(
-            lambda x: probe(joint, inputs, q, *x), (theta, noise), len(theta)
-        )
+    def probes(inputs: Inputs, q: Q, theta: Any, noise: Any, tilted: bool) -> Probe:
+        return jax.vmap(lambda *x: probe(joint, inputs, q, *x, tilted))(theta, noise)
 
-    return jit(probes)
+    return jit(probes, joint.work, static_argnums=4)
 
 
 @dataclass
@@ -77,17 +75,23 @@ class Sample:
 
     def __post_init__(self) -> None:
         self.effort = effort(self.joint, self.inputs)
+        # Without θ, the tilt is needed only if weights on the field turn out unsound.
+        self.tilted = bool(self.joint.outer.size) or not self.effort.draws
         self.proposals: list[Proposal] = []
         self.theta = np.zeros((0, self.joint.outer.size))
         self.batches: list[Probe] = []
 
+    def arguments(self, theta: np.ndarray) -> tuple:
+        """What `probe` takes for one batch."""
+        width = self.joint.field.packing.size if self.joint.field else 0
+        noise = self.rng.standard_normal((len(theta), self.effort.draws, width))
+        return self.inputs, self.q, theta, noise, self.tilted
+
     def extend(self, proposal: Proposal) -> None:
         points, draws, batch = vars(self.effort).values()
         theta = proposal.sample(self.rng, points)
-        width = self.joint.field.packing.size if self.joint.field else 0
         for part in np.split(theta, points // batch):
-            noise = self.rng.standard_normal((batch, draws, width))
-            found = self.probe(self.inputs, self.q, part, noise)
+            found = self.probe(*self.arguments(part))
             stored = (
                 sum(x.size for x in jax.tree.leaves(found.precision)) * points / batch
             )
@@ -151,7 +155,7 @@ class Sample:
         inputs = self.inputs._replace(layout={**self.inputs.layout, OUTER: centring})
         return inputs, {**self.q, OUTER: Gaussian(mean, np.diag(sd), np.log(sd).sum())}
 
-    def adapt(self, rounds: int = MAX_ROUNDS) -> None:
+    def adapt(self, rounds: int) -> None:
         """Add rounds until the weights are sound and many, or show no sign of that."""
         size = self.joint.outer.size
         if not self.proposals:
@@ -161,6 +165,14 @@ class Sample:
             self.extend(
                 proposal.refit(self.theta, self.weights()) if size else proposal
             )
+
+    def with_tilt(self) -> "Sample":
+        if self.tilted or self.batches[0].log_weights is None:
+            return self
+        sample = replace(self)
+        sample.tilted = True
+        sample.adapt(rounds=1)
+        return sample
 
     def wants_more(self) -> bool:
         on_theta, on_both = self.weights(), self.joint_weights()

@@ -58,14 +58,14 @@ class Climb:
         return float(self.settled_shares.sum())
 
 
-def compile_step(blocks: Sequence[Block]) -> Step:
+def compile_step(blocks: Sequence[Block], work: float) -> Step:
     def keyed(inputs: Inputs, state: State, bits: Any, step_size: Any) -> Any:
         keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
         state, info = step(blocks, inputs, state, keys, step_size)
         # A weakly typed result would compile the step again when it is passed back.
         return jax.tree.map(lambda x: x.astype(x.dtype), state), info
 
-    return jit(keyed)
+    return jit(keyed, work)
 
 
 @dataclass
@@ -153,11 +153,16 @@ class Search:
             climb.interrupted = True
         return climb
 
-    def advance(self, climb: Climb) -> Info:
+    def arguments(self, state: State) -> tuple:
+        """What `step` takes."""
         bits = self.rng.integers(2**32, size=(len(self.blocks), 2), dtype=np.uint32)
+        return self.inputs, state, bits, self.step_size
+
+    def advance(self, climb: Climb) -> Info:
+        inputs, _, *settings = self.arguments(climb.state)
 
         def take(state: State) -> tuple[State, Info]:
-            state, info = self.step(self.inputs, state, bits, self.step_size)
+            state, info = self.step(inputs, state, *settings)
             return state, jax.device_get(info)
 
         climb.state, info = climb.pace.advance(self.blocks, take, climb.state)

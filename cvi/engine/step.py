@@ -115,7 +115,8 @@ def search(
         radius = jnp.where(first, control.radius, s.kl / 2)
         rate, kl = fit_inside(block, start, here.direction, shorter, radius)
         # An averaging step is short, and a test on its own draws would bias it.
-        done = first & (control.count > 0)
+        # Nor is there any need to test a step that is within tolerance.
+        done = first & ((control.count > 0) | (here.distance < block.tolerance))
         eta = block.move(start, here.direction, rate)
         result = Search(s.trials + 1, eta, rate, kl, here, there, done)
         stay = s._replace(trials=s.trials + 1, here=here, done=jnp.array(True))

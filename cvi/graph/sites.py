@@ -48,7 +48,9 @@ def density(site: Site, value: Any) -> dict[str, Any]:
             check_alignment(site["name"], shape, value.shape)
     shape = jnp.broadcast_shapes(fn.shape(), value.shape)
     rows = shape[: len(shape) - base.event_dim]
-    if mask is False:
+    if mask is False or (
+        type(base) is dist.ImproperUniform and not site["is_observed"]
+    ):
         flat = {"log_prob": np.zeros(rows), "weight": None, "in_support": True}
         return {**flat, "value": value, "parameters": (), "terms": {}}
 

@@ -30,7 +30,7 @@ def conclude(sample: Sample) -> tuple[Particles, Evidence]:
             joint.sites, on_both.pareto_k, on_both.ess, True, heavy=heavy
         )
         return as_draws(sample, on_both.values, corrected=False), evidence
-    return weigh_outer(sample)
+    return weigh_outer(sample.with_tilt())
 
 
 def weigh_outer(sample: Sample) -> tuple[Particles, Evidence]:

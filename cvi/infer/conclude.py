@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from cvi.engine.reweight import Sample
+from cvi.engine.reweight import MAX_ROUNDS, Sample
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.guide import joint, marginals
 from cvi.guide.posterior import Posterior
@@ -20,6 +20,7 @@ from cvi.results.verdict import Course, judge
 
 RECENTRINGS = 3
 WORTHWHILE = 0.05  # The gain in ELBO for which a new centring is kept.
+RIDGE = 1e8  # A ratio of length to width that only rounding holds in check.
 RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
 
 
@@ -64,7 +65,7 @@ def reweight(program: Program, search: Search) -> Sample:
         if not (climb.converged and climb.elbo > best.elbo + WORTHWHILE):
             break
         best, sample = climb, Sample(joint, program.probe, inputs, climb.state.q, rng)
-    sample.adapt()
+    sample.adapt(MAX_ROUNDS if best.converged else 1)
     return sample
 
 
@@ -73,6 +74,7 @@ def course(plan: Plan, search: Search) -> Course:
     return Course(
         exact=plan.exact and search.step_size == 1,
         converged=best.converged,
+        exhausted=len(best.elbos) >= search.max_steps,
         interrupted=search.climbs[-1].interrupted,
         runaway=runaway(plan, best.state.q),
         starts=len(search.climbs),
@@ -92,7 +94,12 @@ def history(search: Search) -> History:
 
 
 def runaway(plan: Plan, q: Q) -> tuple[str, ...]:
+    """Name the outer latents that are, or lie along a ridge that is, without bound."""
     if OUTER not in q:
         return ()
-    sds = plan.joint.outer.unpack(np.abs(np.asarray(q[OUTER].root)).max(axis=1))
-    return tuple(name for name, sd in sds.items() if not np.all(sd < RUNAWAY))
+    root = np.asarray(q[OUTER].root)
+    sd = np.abs(root).max(axis=1)
+    axes, lengths, _ = np.linalg.svd(np.nan_to_num(root / sd[:, None]))
+    ridge = (lengths[-1] < lengths[0] / RIDGE) & (np.abs(axes[:, -1]) > 0.01)
+    flags = plan.joint.outer.unpack(ridge | ~(sd < RUNAWAY))
+    return tuple(name for name, flag in flags.items() if flag.any())

@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
+from cvi.engine.compile import CHEAP
 from cvi.engine.run import Climb, Search
 from cvi.graph.diagnose import diagnose
 from cvi.graph.reader import Reading, read
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.conclude import conclude
-from cvi.infer.program import Program, prepare
+from cvi.infer.program import Program, prepare, warm_up
 from cvi.infer.resume import restore
 from cvi.messages.block import Inputs
 from cvi.plan.choose import Groups
@@ -25,7 +26,7 @@ from cvi.plan.table import Table
 from cvi.results.fit import Fit, Source
 from cvi.results.verdict import VERDICTS
 
-CHEAP, COSTLY = 1e5, 3e6  # The work in one density, for many starts or for few.
+COSTLY = 3e6  # The work in one density above which starts are few.
 RETRY_SIZE = 200  # Up to here, a fragile field that failed is refitted without one.
 
 
@@ -120,6 +121,7 @@ class CVI:
                 one_step,
                 report,
             )
+            warm_up(program, search)
             search.run(
                 starts, most, partial(restore, self.init._resume if self.init else {})
             )

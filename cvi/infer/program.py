@@ -2,11 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakSet
 
-from cvi.engine.reweight import compile_probe
-from cvi.engine.run import Step, compile_step
+import numpy as np
+
+from cvi.engine.compile import precompile
+from cvi.engine.reweight import Sample, compile_probe
+from cvi.engine.run import Search, Step, compile_step
+from cvi.engine.step import init
 from cvi.graph.reader import Reading
 from cvi.messages.block import Block, Inputs
 from cvi.messages.params import ParamBlock
@@ -24,6 +29,7 @@ class Program:
 
 
 programs: OrderedDict[Hashable, Program] = OrderedDict()
+warm: WeakSet[Program] = WeakSet()
 
 
 def lookup(
@@ -37,7 +43,12 @@ def lookup(
         blocks = plan.blocks
         if plan.model.params:
             blocks = (ParamBlock(plan.model, blocks), *blocks)
-        program = Program(plan, blocks, compile_step(blocks), compile_probe(plan.joint))
+        program = Program(
+            plan,
+            blocks,
+            compile_step(blocks, max(plan.work, plan.joint.work)),
+            compile_probe(plan.joint),
+        )
     programs[key] = program
     if len(programs) > KEPT:
         programs.popitem(last=False)
@@ -55,3 +66,18 @@ def prepare(
     if inputs := program.plan.inputs(reading.data):
         return program, inputs
     return prepare(reading, families, groups, use_field=False)
+
+
+def warm_up(program: Program, search: Search) -> None:
+    """Before a program's first run, compile its step and its probe side by side."""
+    joint, inputs, rng = program.plan.joint, search.inputs, np.random.default_rng(0)
+    if program in warm or not joint.sites or program.plan.factorised:
+        return
+    warm.add(program)
+    q = {block.name: block.start(inputs, rng, 0) for block in program.blocks}
+    sample = Sample(joint, program.probe, inputs, q, rng)
+    theta = np.zeros((sample.effort.batch, joint.outer.size))
+    precompile(
+        (program.step, replace(search, rng=rng).arguments(init(program.blocks, q))),
+        (program.probe, sample.arguments(theta)),
+    )

@@ -20,7 +20,7 @@ from cvi.messages.block import Block, Estimate, Inputs, Q
 
 MAX_GROWTH = 4.0  # Of any variance, in one step.
 FIRST_SCALE = 0.1
-SPREADS = (0.2, 2.0, 2.0, 1.0, 4.0, 2.0, 6.0, 2.0)  # Of the means of successive starts.
+SPREADS = (0.2, 2.0, 2.0, 2.0, 4.0, 2.0, 6.0, 2.0)  # Of the means of successive starts.
 WALL = 10.0  # The nats by which a draw without a density trails the worst other draw.
 
 

@@ -11,11 +11,19 @@ import numpy as np
 from jax import Array
 
 from cvi.graph.cost import Cost, cost
+from cvi.graph.host import compute
 from cvi.graph.model import Factor, Model, Values
 from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
 from cvi.messages.field import FIELD, Field
-from cvi.messages.gaussian import GaussianBlock
-from cvi.messages.hierarchy import Level, find_effects, moments, prior_moments
+from cvi.messages.gaussian import Gaussian, GaussianBlock
+from cvi.messages.hierarchy import (
+    FORMS,
+    LOCATION_SCALE,
+    Level,
+    find_effects,
+    moments,
+    prior_moments,
+)
 from cvi.messages.packing import Packing
 from cvi.messages.quadrature import Pseudo
 
@@ -57,6 +65,17 @@ class Joint:
             work += 20 * width
         return Cost(work, width)
 
+    @property
+    def evaluations(self) -> int:
+        """The rows times the nodes of one quadrature."""
+        likelihoods = self.field.likelihoods if self.field else ()
+        return sum(x.rows * len(x.rule[0]) for x in likelihoods)
+
+    @property
+    def work(self) -> float:
+        """Of L(θ) with its quadrature."""
+        return self.cost.work + 60 * self.evaluations
+
     @cached_property
     def effects(self) -> tuple[str, ...]:
         return find_effects(self.model, self.outer.names)
@@ -95,6 +114,22 @@ class OuterBlock(GaussianBlock):
 
     joint: Joint
 
+    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
+        """Start near the origin or, now and then, out in the priors' flanks."""
+        gaussian, model = super().start(inputs, rng, attempt), self.joint.model
+        if attempt < 3 or attempt % 2 == 0:
+            return gaussian
+        known = dict(zip(model.data, inputs.data, strict=True))
+        for name, mean in self.joint.outer.unpack(gaussian.mean).items():
+            factor = model.factors[name]
+            nodes = [factor.terms.get(key) for key in ("loc", "scale")]
+            fixed = all(node and not node.unknowns for node in nodes)
+            if fixed and FORMS.get(factor.kind) is LOCATION_SCALE:
+                loc, scale = compute(nodes, known)
+                sign = {3: 1, 5: -1}.get(attempt) or rng.choice([-1, 1], mean.shape)
+                mean[...] = loc + scale * sign * rng.uniform(0.4, 1.2, mean.shape)
+        return gaussian
+
     def log_density(self, inputs: Inputs, q: Q, z: Array) -> Array:
         return self.joint.search_density(inputs, q, z)
 
@@ -114,6 +149,10 @@ class FieldBlock(Block):
     name = FIELD
 
     @property
+    def guarded(self) -> bool:
+        return bool(self.field.likelihoods)
+
+    @property
     def tolerance(self) -> float:
         # The centre never quite stands still.
         return 1e-2 if self.joint.outer.size else 1e-5
@@ -127,6 +166,8 @@ class FieldBlock(Block):
         ]
 
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
+        if self.joint.outer.size and not self.field.likelihoods:
+            return Estimate(jnp.zeros(()), jnp.zeros(()), [], jnp.zeros(()))
         centre = q[OUTER].mean if self.joint.outer.size else np.zeros(0)
         placed, density = self.joint.outer_density(inputs, q, centre)
         refit = self.field.refit(inputs, placed.values, q[FIELD])

@@ -42,14 +42,19 @@ class Probe(NamedTuple):
     tilt: Tilt | None = None
 
 
-def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array) -> Probe:
+def probe(
+    joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array, tilted: bool
+) -> Probe:
     """Probe θ, with pseudo-observations of its own."""
     placed, density = joint.outer_density(inputs, q, theta)
     values = placed.values
     outer, field = {name: values[name] for name in joint.outer.names}, joint.field
     if not field:
         return Probe(outer, placed.levels, density)
-    pseudo, refit = refine(field, inputs, values, q[FIELD])
+    if joint.outer.size and field.likelihoods:
+        pseudo, refit = refine(field, inputs, values, q[FIELD])
+    else:
+        pseudo, refit = q[FIELD], field.refit(inputs, values, q[FIELD])
     mean, precision, predictors = refit.conditional
     draws = mean + jax.vmap(precision.correlate)(noise)
     result = Probe(outer, placed.levels, density + refit.bound, mean, precision, draws)
@@ -66,9 +71,8 @@ def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array) -> Pro
     batch = batch_size(sum(x.rows for x in field.likelihoods) / 4)
     mismatches = batched(mismatch, draws, batch) if len(noise) else jnp.zeros(0)
     log_weights = result.bound + mismatches - sum(refit.excess)
-    return result._replace(
-        log_weights=log_weights, tilt=tilt(field, inputs, values, pseudo, refit)
-    )
+    found = tilt(field, inputs, values, pseudo, refit) if tilted else None
+    return result._replace(log_weights=log_weights, tilt=found)
 
 
 def refine(
@@ -76,8 +80,6 @@ def refine(
 ) -> tuple[Sequence[Pseudo], Refit]:
     """Update the pseudo-observations at one θ, until the bound has little to gain."""
     refit = jax.jit(lambda pseudo: field.refit(inputs, values, pseudo))
-    if not pseudo:
-        return pseudo, refit(pseudo)
 
     def improve(carry: tuple) -> tuple:
         passes, trial, best = carry

@@ -29,9 +29,11 @@ def base_support(latent: Latent) -> Any:
 
 
 def is_candidate(model: Model, latent: Latent) -> bool:
-    """Whether a latent lives in a linear space, under a Gaussian or flat prior."""
+    """Whether a latent is real, bounds no other, and has a Gaussian or flat prior."""
     prior, support = model.factors[latent.name], base_support(latent)
     linear = isinstance(support, type(constraints.real) | constraints.zero_sum)
+    if any(latent.name in other.bounds for other in model.latents.values()):
+        return False
     return linear and (prior.kind is ImproperUniform or "residual" in prior.terms)
 
 
@@ -49,6 +51,8 @@ def as_field(model: Model, names: Sequence[str], concave: bool) -> Field | None:
     gaussian, likelihoods, members = [], [], frozenset(names)
     repeated = len(names) < len(model.latents)
     for factor in model.factors_of(names):
+        if not factor.log_prob.size:
+            continue
         if is_gaussian(factor, members):
             gaussian.append(factor)
         elif (

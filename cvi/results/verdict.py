@@ -36,6 +36,7 @@ class Course(NamedTuple):
 
     exact: bool
     converged: bool
+    exhausted: bool  # Whether it took every step that it was allowed.
     interrupted: bool
     runaway: tuple[str, ...]  # Latents whose q grew without bound.
     starts: int
@@ -82,12 +83,18 @@ def of_course(course: Course) -> Iterator[Finding]:
             "posterior is probably improper.",
             "Give those latents a proper prior, or remove what the data cannot identify.",
         )
-    elif not course.converged:
+    elif not course.converged and (course.interrupted or course.exhausted):
         cause = "was interrupted" if course.interrupted else "ran out of steps"
         yield Finding(
             "bad",
             f"The fit {cause} before it converged.",
             "Raise max_steps, or go on from here with CVI(model, init=fit).",
+        )
+    elif not course.converged:
+        yield Finding(
+            "bad",
+            "The fit stalled: no step along its gradient raised the ELBO.",
+            "Look for jumps in the model's density, and smooth them or sum them out.",
         )
     elif course.rivals:
         yield Finding(

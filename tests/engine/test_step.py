@@ -31,7 +31,9 @@ class Target(GaussianBlock):
 def search(density, size, starts=1, frames=4):
     blocks = [Target("z", size, frames, 10_000, density)]
     rng, inputs = np.random.default_rng(0), Inputs([], {})
-    found = Search(blocks, compile_step(blocks), inputs, rng, 500, 1.0, False, print)
+    found = Search(
+        blocks, compile_step(blocks, 1e6), inputs, rng, 500, 1.0, False, print
+    )
     found.report = lambda *_: None
     found.run(starts, starts, lambda q: q)
     return found
