@@ -1,4 +1,4 @@
-"""How a run's programs are compiled, which is most of the time that a small fit takes."""
+"""How a run's programs are compiled, which takes most of a small fit's time."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ CHEAP = 1e5  # The work in one density below which optimising its code does not 
 
 
 def jit(function: Callable[..., Any], work: float = CHEAP, **options: Any) -> Any:
-    """LLVM's level 1 runs as fast as the default and compiles in about half the time."""
+    """LLVM's level 1 runs as fast as the default and compiles in half the time."""
     level = {"xla_backend_optimization_level": 0 if work < CHEAP else 1}
     return jax.jit(function, compiler_options=level, **options)
 

@@ -101,7 +101,7 @@ class Sample:
         self.proposals.append(proposal)
         self.theta = np.concatenate([self.theta, theta])
 
-    def gather(self, part: Callable[[Probe], Any]) -> Any:
+    def gather(self, part: Callable[[Any], Any]) -> Any:
         parts = jax.device_get([part(batch) for batch in self.batches])
         return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
@@ -110,7 +110,7 @@ class Sample:
         return logsumexp(densities, axis=0) - np.log(len(densities))
 
     def weights(self, corrected: bool = True) -> Weights:
-        """Weights on θ from its bound, with the tilt's correction unless told not to."""
+        """Weights on θ from its bound, with or without the tilt's correction."""
         target = self.gather(lambda p: p.bound)
         if corrected and self.batches[0].tilt:
             target = target + self.gather(lambda p: p.tilt.gap)
@@ -134,9 +134,13 @@ class Sample:
         return weigh(self.gaussian().log_density(self.theta) - self.log_proposal())
 
     def elbo(self) -> float:
+        """The ELBO of q, cut off where the model has no density."""
         gain = self.gather(lambda p: p.bound) - self.gaussian().log_density(self.theta)
-        weights = self.unweighted().values * np.isfinite(gain)
-        return float(np.nan_to_num(gain, posinf=0, neginf=0) @ weights / weights.sum())
+        finite = np.isfinite(gain)
+        weights = self.unweighted().values[finite]
+        if not (mass := weights.sum()) > 0:
+            return -np.inf
+        return float(gain[finite] @ weights / mass + np.log(mass))
 
     def recentre(self) -> tuple[Inputs, Q]:
         """Refit the centring of each effect, and restate q(θ) in its terms."""

@@ -15,6 +15,7 @@ from cvi.messages.block import Block, Inputs, Q
 CLEARLY_WORSE = 10.0  # Nats behind the best start.
 APART = 3.0  # Sds between two optima that are not the same one.
 PATIENCE = 20  # Steps over which a start's progress is judged.
+BOUNDLESS = 1e40
 MAX_FAILURES = 5  # Steps without a finite gradient, before a start is given up.
 MAX_ATTEMPTS = 24  # Starting points to try for one that has a finite gradient.
 
@@ -36,7 +37,7 @@ class Climb:
 
     @property
     def settled_shares(self) -> np.ndarray:
-        """The last shares of the ELBO or, if noisy, their mean over the averaged steps."""
+        """The last shares of the ELBO or, if noisy, their recent mean."""
         recent = np.array(self.shares[-self.averaged - MAX_FAILURES :])
         finite = recent[np.isfinite(recent).all(axis=-1)][-self.averaged :]
         return finite.mean(axis=0) if len(finite) else np.array(-np.inf)
@@ -48,6 +49,13 @@ class Climb:
             int(np.asarray(control.count)) for control in self.state.controls.values()
         )
         return max(counts) // 2 + 1
+
+    def is_lost(self) -> bool:
+        """Whether the last steps have all failed, or have run off towards infinity."""
+        if len(self.rates) % PATIENCE:
+            return False
+        sizes = (np.abs(x).max(initial=0) for x in jax.tree.leaves(self.state.q))
+        return not any(self.rates[-PATIENCE:]) or max(sizes, default=0) > BOUNDLESS
 
     @property
     def noise(self) -> float:
@@ -144,8 +152,9 @@ class Search:
                 self.report(len(self.climbs), climb)
                 if climb.converged or climb.failed:
                     break
-                stuck = len(climb.rates) > PATIENCE and not any(climb.rates[-PATIENCE:])
-                if stuck or (leader and self.is_redundant(climb, leader, info.arrived)):
+                if climb.is_lost() or (
+                    leader and self.is_redundant(climb, leader, info.arrived)
+                ):
                     break
         except KeyboardInterrupt:
             if not climb.elbos and not leader:

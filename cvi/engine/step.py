@@ -45,7 +45,7 @@ def init(blocks: Sequence[Block], q: Q) -> State:
 def step(
     blocks: Sequence[Block], inputs: Inputs, state: State, keys: Array, step_size: Any
 ) -> tuple[State, Info]:
-    """Update every block once, each with its own key and a rate of at most `step_size`."""
+    """Update every block once, with its own key and a rate of at most `step_size`."""
     q, controls, shares, rates = dict(state.q), {}, [], []
     for index, block in enumerate(blocks):
         control = state.controls[block.name]

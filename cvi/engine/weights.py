@@ -10,6 +10,7 @@ from numpyro.infer.importance import _psis_khat
 SOUND_K = 0.7
 TAME = 3.0  # Weights below this multiple of their mean have no tail to fit: k is 0.
 NEGLIGIBLE = 5e-4  # Nor have weights of which none exceeds this share.
+EVEN = 0.97  # Nor have weights that keep this share of their draws effective.
 TAIL_ESS = 100  # With more effective draws than this, a variance is taken as known.
 
 
@@ -27,7 +28,7 @@ class Weights:
     @property
     def even(self) -> bool:
         """Whether reweighting would add more noise than it removes error."""
-        return self.ess > 0.98 * len(self.values)
+        return self.ess > EVEN * len(self.values)
 
     def truncated(self) -> np.ndarray:
         """Weights capped so that at least √n draws count: stable, but biased."""
@@ -63,6 +64,7 @@ def weigh(log_weights: np.ndarray) -> Weights:
     values = np.exp(shifted)
     values /= values.sum()
     tame = values.max() < max(TAME / finite.sum(), NEGLIGIBLE)
+    tame |= np.sum(values**2) * finite.sum() < 1 / EVEN
     with warnings.catch_warnings(action="ignore"):  # An infinite k says as much.
         return Weights(values, 0.0 if tame else float(_psis_khat(shifted)))
 

@@ -18,8 +18,18 @@ class Cost(NamedTuple):
     width: int  # The size of the largest array.
 
 
+def is_bounded(nodes: Sequence[Node]) -> bool:
+    """Whether the cost is the same at any value, which it is not for an ODE solver."""
+    return not any(loops(equation.source) for equation in ancestry(nodes))
+
+
+def loops(eqn: JaxprEqn) -> bool:
+    inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+    return eqn.primitive.name == "while" or any(map(loops, inner))
+
+
 def cost(nodes: Sequence[Node]) -> Cost:
-    """The cost of the equations that must be repeated for each value of the unknowns."""
+    """The cost of what must be repeated for each value of the unknowns."""
     equations = [e for e in ancestry(nodes) if e.outputs and e.outputs[0].unknowns]
     sizes = [node.size for equation in equations for node in equation.outputs]
     return Cost(sum(work(e.source) for e in equations) + 100, max(sizes, default=1))

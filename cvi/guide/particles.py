@@ -85,7 +85,7 @@ class Particles(Part):
             return None
         if not mean.ndim:
             return dist.Normal(mean, np.linalg.norm(root))
-        scale_tril = np.linalg.qr(root.reshape(width, -1), mode="r").T
+        scale_tril = np.linalg.qr(root.reshape(width, -1)).R.T
         scale_tril = scale_tril * np.sign(np.diag(scale_tril))
         flat = dist.MultivariateNormal(mean.ravel(), scale_tril=scale_tril)
         if mean.ndim == 1:

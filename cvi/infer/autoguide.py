@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -74,7 +75,7 @@ class AutoCVI(AutoGuide):
         sample_shape: Sequence[int] = (),
         **kwargs: Any,
     ) -> dict[str, Array]:
-        """Draw latents and deterministic sites; arguments default to those of `init`."""
+        """Draw the latent and deterministic sites of the data that were fitted."""
         plan, inputs = self._trained(params[self._name], args, kwargs)
         fitted = {name: params[name] for name in plan.model.params}
         q = {**params[self._name].state.q, PARAMS: fitted}
@@ -97,16 +98,20 @@ class AutoCVI(AutoGuide):
 
     def _start(self, args: tuple, kwargs: dict, key: Array) -> Natural:
         """Plan the model; NumPyro calls this only when the parameter has no value."""
-        with jax.ensure_compile_time_eval():
-            rng = generator(key)
-        reading = read(self.model, args, kwargs)
-        self._fingerprint = reading.fingerprint
-        self._fitted = program, inputs = prepare(screen(reading), *self._choices)
-        blocks = program.plan.blocks
-        state = init(
-            blocks, {block.name: block.start(inputs, rng, 0) for block in blocks}
-        )
-        natural = Natural(state, rng.integers(2**20), checksum(inputs.data))
+        if any(map(is_traced, jax.tree.leaves((args, kwargs)))):
+            raise ValueError(
+                "AutoCVI reads the data in SVI.init, so they cannot be traced there. "
+                "Call init outside jax.jit; update can be jitted."
+            )
+        with jax.core.eval_context():
+            rng = np.random.default_rng(0) if is_traced(key) else generator(key)
+            reading = read(self.model, args, kwargs)
+            self._fingerprint = reading.fingerprint
+            self._fitted = program, inputs = prepare(screen(reading), *self._choices)
+            blocks = program.plan.blocks
+            state = init(blocks, {x.name: x.start(inputs, rng, 0) for x in blocks})
+        clock = jax.random.randint(key, (), 0, 2**20)
+        natural = Natural(state, clock, checksum(inputs.data))
         return jax.tree.map(lambda x: jnp.array(x, float), natural)
 
     def _setup(self) -> tuple[Program, Inputs]:
@@ -126,7 +131,7 @@ class AutoCVI(AutoGuide):
             now = plan.model.factors.get(name)
             if not now or now.log_prob.shape != factor.log_prob.shape:
                 raise ValueError(
-                    f"Site {name!r} had {factor.log_prob.shape} rows in SVI.init, and has "
+                    f"Site {name!r} had {factor.log_prob.shape} rows in SVI.init, and "
                     "others now. AutoCVI needs data of one shape: call SVI.init again."
                 )
         return plan, Inputs(reading.data, inputs.layout)
@@ -136,37 +141,44 @@ class AutoCVI(AutoGuide):
     ) -> tuple[Plan, Inputs]:
         """The plan with the data of the last step, from which a field is computed."""
         program, inputs = self._setup()
-        if not program.plan.joint.field or matches(natural, inputs.data):
+        if not program.plan.joint.field:
             return program.plan, inputs
-        if (args or kwargs) and matches(
-            natural, (found := self._read(args, kwargs))[1].data
-        ):
-            return found
+        if is_traced(natural.witness):
+            # No error can be raised, so a mismatch spoils the draws.
+            spoil = jnp.where(matches(natural, inputs.data), 1, jnp.nan)
+            data = [x * spoil if x.dtype.kind == "f" else x for x in inputs.data]
+            return program.plan, inputs._replace(data=data)
+        with jax.core.eval_context():
+            if matches(natural, inputs.data):
+                return program.plan, inputs
+            found = self._read(args, kwargs) if args or kwargs else None
+            if found and matches(natural, found[1].data):
+                return found
         raise ValueError(
             "These parameters were last updated on other data than SVI.init saw. Pass "
             "those data to sample_posterior, or call SVI.init with them."
         )
 
 
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+@jax.jit
 def checksum(data: Data) -> Array:
-    arrays = [
-        jnp.nan_to_num(jnp.array(x, float), posinf=0, neginf=0)
-        for x in data
-        if jnp.ndim(x)
-    ]
-    return jnp.array(
-        [(jnp.abs(x).mean(), jnp.maximum(x, 0).mean()) for x in arrays if x.size]
-    ).ravel()
+    """Each array's mean size, and a mean that depends on its order."""
+    sums = []
+    for x in data:
+        # An integer scalar is data under `jit` alone.
+        if x.size and (x.ndim or x.dtype.kind == "f"):
+            x = jnp.nan_to_num(x.astype(float).ravel(), posinf=0, neginf=0)
+            sums.append((jnp.abs(x).mean(), (x * jnp.cos(jnp.arange(x.size))).mean()))
+    return jnp.array(sums).reshape(-1, 2)
 
 
-def matches(natural: Natural, data: Data) -> bool:
-    if isinstance(natural.witness, jax.core.Tracer):
-        return True
-    with jax.ensure_compile_time_eval():
-        now = checksum(data)
-    return now.shape == natural.witness.shape and np.allclose(
-        now, natural.witness, rtol=1e-4
-    )
+def matches(natural: Natural, data: Data) -> Array:
+    now = checksum(data)
+    return jnp.all(jnp.abs(now - natural.witness) <= 1e-5 * now[:, :1] + 1e-12)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -209,9 +221,7 @@ def refuse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnums=0)
-def draw(
-    plan: Plan, inputs: Inputs, q: Q, key: Array
-) -> tuple[dict[str, Array], Array]:
+def draw(plan: Plan, inputs: Inputs, q: Q, key: Array) -> tuple[dict[str, Array], Any]:
     """Draw constrained values, and their log density under q."""
     total = Draw({}, {}, 0.0)
     # The field comes before the outer latents in a sweep, and after them in a draw.

@@ -7,6 +7,7 @@ import numpy as np
 
 from cvi.engine.reweight import MAX_ROUNDS, Sample
 from cvi.engine.run import CLEARLY_WORSE, Search
+from cvi.engine.scout import plateaus
 from cvi.guide import joint, marginals
 from cvi.guide.posterior import Posterior
 from cvi.infer.program import Program
@@ -27,6 +28,7 @@ RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
 def conclude(program: Program, search: Search, source: Source) -> Fit:
     plan, best, rng = program.plan, search.best, search.rng
     q, parts, evidence = best.state.q, [], []
+    improper = runaway(plan, q)
     names = [block.name for block in program.blocks]
     shares = dict(zip(names, best.settled_shares, strict=True))
     if plan.factorised:
@@ -41,12 +43,12 @@ def conclude(program: Program, search: Search, source: Source) -> Fit:
         parts.append(particles)
         evidence.append(item)
         shares |= {FIELD: 0.0, OUTER: sample.elbo()}
-        q = sample.q
+        q, improper = sample.q, improper or plateaus(sample)
     return Fit(
         Posterior(tuple(parts), jax.device_get(dict(q.get(PARAMS, {})))),
         float(sum(shares.values())),
         best.converged,
-        judge(course(plan, search), evidence),
+        judge(course(search, improper), evidence),
         plan.table(search.inputs),
         history(search),
         source,
@@ -55,7 +57,7 @@ def conclude(program: Program, search: Search, source: Source) -> Fit:
 
 
 def reweight(program: Program, search: Search) -> Sample:
-    """Sample around the best start, refitting it while a better centring is to be had."""
+    """Sample around the best start, refitted for as long as a new centring helps."""
     joint, best, rng = program.plan.joint, search.best, search.rng
     sample = Sample(joint, program.probe, search.inputs, best.state.q, rng)
     for _ in range(RECENTRINGS if joint.effects and best.converged else 0):
@@ -69,14 +71,14 @@ def reweight(program: Program, search: Search) -> Sample:
     return sample
 
 
-def course(plan: Plan, search: Search) -> Course:
+def course(search: Search, improper: tuple[str, ...]) -> Course:
     best = search.best
     return Course(
-        exact=plan.exact and search.step_size == 1,
+        exact=search.one_step,
         converged=best.converged,
         exhausted=len(best.elbos) >= search.max_steps,
         interrupted=search.climbs[-1].interrupted,
-        runaway=runaway(plan, best.state.q),
+        improper=improper,
         starts=len(search.climbs),
         rivals=len(search.rivals()),
         losers=sum(c.elbo < best.elbo - CLEARLY_WORSE for c in search.climbs),

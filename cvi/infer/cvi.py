@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from cvi.engine.compile import CHEAP
 from cvi.engine.run import Climb, Search
+from cvi.engine.scout import scout
 from cvi.graph.diagnose import diagnose
 from cvi.graph.reader import Reading, read
 from cvi.graph.screen import screen
@@ -125,6 +126,8 @@ class CVI:
             search.run(
                 starts, most, partial(restore, self.init._resume if self.init else {})
             )
+            if not self.num_starts:
+                scout(search, plan.joint, program.probe)
         return search
 
 
@@ -149,4 +152,4 @@ def default_starts(program: Program) -> int:
     if program.plan.unique:
         return 1
     work = program.plan.work
-    return 8 if work < CHEAP else 4 if work < COSTLY else 2
+    return 6 if work < CHEAP else 4 if work < COSTLY else 2

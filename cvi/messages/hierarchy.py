@@ -1,7 +1,7 @@
 """Straighten the funnel of a hierarchy that lies among the outer latents.
 
 An effect with prior location a and scale s, and a Gaussian likelihood of shift h and
-precision w, has the conditional posterior N(v (a / s² + h), v), with 1 / v = 1 / s² + w.
+precision w, has the conditional posterior N(v (a / s² + h), v), 1 / v = 1 / s² + w.
 q is fitted to the effect standardised by those moments: w = 0 is the non-centred form
 and a large w the centred one. Any h and w give a valid change of variables.
 """

@@ -80,6 +80,18 @@ class Joint:
     def effects(self) -> tuple[str, ...]:
         return find_effects(self.model, self.outer.names)
 
+    def prior_frame(self, inputs: Inputs) -> np.ndarray:
+        """The prior location and scale of each element of θ; zeros unless fixed."""
+        frame = np.zeros((2, self.outer.size))
+        known = dict(zip(self.model.data, inputs.data, strict=True))
+        for name, part in self.outer.unpack(frame).items():
+            factor = self.model.factors[name]
+            nodes = [factor.terms[x] for x in ("loc", "scale") if x in factor.terms]
+            fixed = len(nodes) == 2 and not any(node.unknowns for node in nodes)
+            if fixed and FORMS.get(factor.kind) is LOCATION_SCALE:
+                part[0], part[1] = compute(nodes, known)
+        return frame
+
     def place(self, inputs: Inputs, q: Q, theta: Array) -> Placed:
         free, values = self.outer.unpack(theta), q.get(PARAMS, {})
         levels, straightening, log_jacobian = {}, 0.0, 0.0
@@ -116,19 +128,13 @@ class OuterBlock(GaussianBlock):
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
         """Start near the origin or, now and then, out in the priors' flanks."""
-        gaussian, model = super().start(inputs, rng, attempt), self.joint.model
+        gaussian = super().start(inputs, rng, attempt)
         if attempt < 3 or attempt % 2 == 0:
             return gaussian
-        known = dict(zip(model.data, inputs.data, strict=True))
-        for name, mean in self.joint.outer.unpack(gaussian.mean).items():
-            factor = model.factors[name]
-            nodes = [factor.terms.get(key) for key in ("loc", "scale")]
-            fixed = all(node and not node.unknowns for node in nodes)
-            if fixed and FORMS.get(factor.kind) is LOCATION_SCALE:
-                loc, scale = compute(nodes, known)
-                sign = {3: 1, 5: -1}.get(attempt) or rng.choice([-1, 1], mean.shape)
-                mean[...] = loc + scale * sign * rng.uniform(0.4, 1.2, mean.shape)
-        return gaussian
+        loc, scale = self.joint.prior_frame(inputs)
+        sign = {3: 1, 5: -1}.get(attempt) or rng.choice([-1, 1], self.size)
+        flank = loc + scale * sign * rng.uniform(0.4, 1.2, self.size)
+        return gaussian._replace(mean=np.where(scale > 0, flank, gaussian.mean))
 
     def log_density(self, inputs: Inputs, q: Q, z: Array) -> Array:
         return self.joint.search_density(inputs, q, z)
@@ -168,7 +174,7 @@ class FieldBlock(Block):
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
         if self.joint.outer.size and not self.field.likelihoods:
             return Estimate(jnp.zeros(()), jnp.zeros(()), [], jnp.zeros(()))
-        centre = q[OUTER].mean if self.joint.outer.size else np.zeros(0)
+        centre = q[OUTER].mean if self.joint.outer.size else jnp.zeros(0)
         placed, density = self.joint.outer_density(inputs, q, centre)
         refit = self.field.refit(inputs, placed.values, q[FIELD])
         direction = jax.tree.map(jnp.subtract, list(refit.targets), list(q[FIELD]))

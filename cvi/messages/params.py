@@ -18,7 +18,7 @@ from numpyro.distributions import biject_to
 from cvi.graph.model import Data, Model, Param, Values
 from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
 
-FIRST_STEP, GROWTH, SHRINKAGE = 0.1, 1.2, 0.6
+FIRST_STEP, GROWTH, SHRINKAGE, JITTER = 0.1, 1.2, 0.6, 0.01
 
 
 @jax.tree_util.register_dataclass
@@ -49,7 +49,9 @@ class ParamBlock(Block):
     tolerance = 1e-5
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Params:
-        values, free = self.initial(inputs.data)
+        values, free = jax.device_get(self.initial(inputs.data))
+        # An initial value of zero is often a saddle point, which has no gradient.
+        free = jax.tree.map(lambda x: x + rng.normal(0, JITTER, x.shape), free)
         steps = jax.tree.map(lambda x: np.full(x.shape, FIRST_STEP), free)
         return Params(values, free, steps)
 
@@ -79,7 +81,7 @@ class ParamBlock(Block):
         return [block.draw(key, jnp.array(True)) for block in self.others]
 
     def estimate(self, inputs: Inputs, q: Q, noise: list) -> Estimate:
-        def elbo(free: Values) -> Array:
+        def elbo(free: Values) -> Any:
             trial = {**q, PARAMS: self.constrain(inputs.data, free)}
             pairs = zip(self.others, noise, strict=True)
             return sum(block.share(inputs, trial, draws) for block, draws in pairs)

@@ -1,6 +1,6 @@
 """Weigh one θ against the true posterior, and q(x | θ) against the true likelihood.
 
-The posterior of the field is q(x | θ) exp(Σ δ), where δ = log likelihood − log t by row.
+The field's posterior is q(x | θ) exp(Σ δ), where δ = log likelihood − log t by row.
 Tilting each group of rows by its own δ shows how far q is off, and corrects it.
 """
 
@@ -13,12 +13,13 @@ import numpy as np
 from jax import Array, lax
 
 from cvi.graph.model import Values
+from cvi.linalg import Rows
 from cvi.messages.batching import batch_size, batched, select
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD, Field, Refit
 from cvi.messages.hierarchy import Level
 from cvi.messages.joint import Joint
-from cvi.messages.quadrature import Marginals, Pseudo
+from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
 MAX_PASSES = 6
 SLACK = 0.1  # The nats that another pass may still promise.
@@ -61,7 +62,7 @@ def probe(
     if not field.likelihoods:
         return result
 
-    def mismatch(x: Array) -> Array:
+    def mismatch(x: Array) -> Any:
         parts = zip(field.likelihoods, pseudo, predictors, strict=True)
         return sum(
             jnp.sum(likelihood.bind(inputs.data, values)(a(x)) - t.log_density(a(x)))
@@ -90,7 +91,7 @@ def refine(
         best = select(better, (trial, found), best)
         halfway = jax.tree.map(lambda a, b: (a + b) / 2, trial, best[0])
         following = select(better, found.targets, halfway)
-        # Negative precisions fitted at another θ can make q(x | θ) improper at this one.
+        # Negative precisions fitted at another θ can make q(x | θ) improper here.
         proper = [Pseudo(*(x * (t.precision > 0) for x in t)) for t in trial]
         return passes + 1, select(jnp.isnan(best[1].bound), proper, following), best
 
@@ -105,38 +106,47 @@ def refine(
 def tilt(
     field: Field, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo], refit: Refit
 ) -> Tilt:
-    """Tilt by quadrature, with the rows of a group moving together."""
-    q, gaps, pulls, mean_errors, sd_errors = refit.conditional, [], [], [], []
+    """Tilt by every likelihood; by Stein's identity the mean moves by Σ Aᵀ E[δ′]."""
+    q = refit.conditional
     parts = zip(field.likelihoods, pseudo, refit.marginals, q.predictors, strict=True)
-    for likelihood, t, f, predictor in parts:
-        nodes, weights = likelihood.rule
-        log_likelihood = likelihood.bind(inputs.data, values)
-        grouping = inputs.layout[FIELD].groups(predictor.rows)
-        group, sign, count = grouping or (None, 1.0, 0)
-        signed = Marginals(sign * f.mean, f.variance)
+    tilts = [tilt_rows(x, inputs, values, t, f, a.rows) for x, t, f, a in parts]
+    gaps, pulls, mean_errors, sd_errors = map(jnp.stack, zip(*tilts, strict=True))
+    shift = q.precision.solve(pulls.sum(axis=0))
+    return Tilt(gaps.sum(), shift, mean_errors.max(), sd_errors.max())
 
-        def mismatch(
-            x: Array, t: Pseudo = t, sign: Any = sign, ll: Any = log_likelihood
-        ) -> Any:
-            function = lambda f: ll(f) - t.log_density(f)  # noqa: E731
-            return jax.jvp(function, (sign * x,), (jnp.ones_like(x),))
 
-        delta, slope = likelihood.at_nodes(mismatch, signed)
-        delta -= weights @ delta
-        if group is not None:
-            # The last group holds rows outside the core, which do not move together.
-            delta = jax.ops.segment_sum(delta.T, group, count).T.at[:, -1].set(0.0)
-        log_tilted = delta + np.log(weights)[:, None]
-        gap = jax.nn.logsumexp(log_tilted, axis=0)
-        tilted = jnp.exp(log_tilted - gap)
-        mean = nodes @ tilted
-        by_row = tilted if group is None else tilted[:, group]
-        gaps.append(gap.sum())
-        pulls.append(predictor.rows.rmatvec(jnp.sum(by_row * slope, axis=0)))
-        mean_errors.append(jnp.max(jnp.abs(mean)))
-        sd_errors.append(jnp.max(jnp.abs(jnp.log(nodes**2 @ tilted - mean**2))) / 2)
-    # Stein's identity: the posterior mean is μ + Σ Aᵀ E[δ′].
-    shift = q.precision.solve(sum(pulls))
+def tilt_rows(
+    likelihood: Likelihood,
+    inputs: Inputs,
+    values: Values,
+    t: Pseudo,
+    f: Marginals,
+    rows: Rows,
+) -> Tilt:
+    """Tilt by quadrature, the rows of a group moving together; `shift` is Aᵀ E[δ′]."""
+    nodes, weights = likelihood.rule
+    log_likelihood = likelihood.bind(inputs.data, values)
+    group, sign, count = inputs.layout[FIELD].groups(rows) or (None, 1.0, 0)
+
+    def mismatch(x: Array) -> Array:
+        return log_likelihood(x) - t.log_density(x)
+
+    delta, slope = likelihood.at_nodes(
+        lambda x: jax.jvp(mismatch, (sign * x,), (jnp.ones_like(x),)),
+        Marginals(sign * f.mean, f.variance),
+    )
+    delta -= weights @ delta
+    if group is not None:
+        # The last group holds rows outside the core, which do not move together.
+        delta = jax.ops.segment_sum(delta.T, group, count).T.at[:, -1].set(0.0)
+    log_tilted = delta + np.log(weights)[:, None]
+    gap = jax.nn.logsumexp(log_tilted, axis=0)
+    tilted = jnp.exp(log_tilted - gap)
+    mean, square = jnp.dot(nodes, tilted), jnp.dot(nodes**2, tilted)
+    by_row = tilted if group is None else tilted[:, group]
     return Tilt(
-        sum(gaps), shift, jnp.max(jnp.stack(mean_errors)), jnp.max(jnp.stack(sd_errors))
+        gap.sum(),
+        rows.rmatvec(jnp.sum(by_row * slope, axis=0)),
+        jnp.max(jnp.abs(mean)),
+        jnp.max(jnp.abs(jnp.log(square - mean**2))) / 2,
     )

@@ -82,7 +82,7 @@ class Likelihood:
 
         return log_likelihood
 
-    def at_nodes(self, function: Callable[[Array], Array], f: Marginals) -> Array:
+    def at_nodes(self, function: Callable[[Array], Any], f: Marginals) -> Any:
         """Evaluate a function of the predictors at every node."""
         batch = batch_size(self.factor.log_prob.size / 2)
         return batched(
@@ -90,7 +90,7 @@ class Likelihood:
         )
 
     def expectation(self, log_likelihood: LogLikelihood, f: Marginals) -> Array:
-        return self.rule[1] @ self.at_nodes(lambda x: log_likelihood(x).sum(), f)
+        return self.at_nodes(lambda x: log_likelihood(x).sum(), f) @ self.rule[1]
 
     def message(
         self, log_likelihood: LogLikelihood, f: Marginals

@@ -18,7 +18,9 @@ from cvi.messages.quadrature import Likelihood
 
 # A likelihood that may not be log-concave makes pseudo-observations fragile, so it must
 # bring at least this many latents into the field.
-WORTH_THE_RISK = 6
+FOR_ANY_LIKELIHOOD = 6
+# Latents whose prior is not Gaussian are better reweighted, up to about this many.
+FOR_ANY_PRIOR = 60
 
 
 def base_support(latent: Latent) -> Any:
@@ -28,13 +30,15 @@ def base_support(latent: Latent) -> Any:
     return support
 
 
-def is_candidate(model: Model, latent: Latent) -> bool:
-    """Whether a latent is real, bounds no other, and has a Gaussian or flat prior."""
-    prior, support = model.factors[latent.name], base_support(latent)
-    linear = isinstance(support, type(constraints.real) | constraints.zero_sum)
-    if any(latent.name in other.bounds for other in model.latents.values()):
-        return False
-    return linear and (prior.kind is ImproperUniform or "residual" in prior.terms)
+def is_linear(model: Model, latent: Latent) -> bool:
+    """Whether a latent lives in a linear space, and bounds no other."""
+    real = type(base_support(latent)) in (type(constraints.real), constraints.zero_sum)
+    return real and not any(latent.name in x.bounds for x in model.latents.values())
+
+
+def has_gaussian_prior(model: Model, name: str) -> bool:
+    prior = model.factors[name]
+    return prior.kind is ImproperUniform or "residual" in prior.terms
 
 
 def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
@@ -66,25 +70,30 @@ def as_field(model: Model, names: Sequence[str], concave: bool) -> Field | None:
     return Field(model, Packing.of(model, names), tuple(gaussian), tuple(likelihoods))
 
 
-def grow(model: Model, names: Sequence[str], concave: bool) -> Field | None:
+def grow(model: Model, candidates: Sequence[str], concave: bool) -> Field | None:
     """Add candidates, largest first, for as long as they make a field."""
-    candidates = [name for name in names if is_candidate(model, model.latents[name])]
     field, chosen = None, []
     for name in sorted(candidates, key=lambda name: -model.latents[name].node.size):
-        members = [other for other in names if other in (*chosen, name)]
+        members = [other for other in candidates if other in (*chosen, name)]
         if larger := as_field(model, members, concave):
             field, chosen = larger, members
     return field
 
 
 def find_field(model: Model, names: Sequence[str]) -> Field | None:
-    safe, wide = grow(model, names, concave=True), grow(model, names, concave=False)
-    sizes = [field.packing.size if field else 0 for field in (safe, wide)]
-    return wide if sizes[1] - sizes[0] >= WORTH_THE_RISK else safe
+    """Take the safest field, unless a bolder one is larger by enough."""
+    linear = [name for name in names if is_linear(model, model.latents[name])]
+    gaussian = [name for name in linear if has_gaussian_prior(model, name)]
+    best = grow(model, gaussian, concave=True)
+    for candidates, gain in ((gaussian, FOR_ANY_LIKELIHOOD), (linear, FOR_ANY_PRIOR)):
+        field = grow(model, candidates, concave=False)
+        if field and field.packing.size >= (best.packing.size if best else 0) + gain:
+            best = field
+    return best
 
 
 def structure_finder(field: Field) -> Callable[[Data], linalg.Structure | None]:
-    """Make a function that chooses the field's structure; None if none is affordable."""
+    """Make a function that chooses the field's structure, if one is affordable."""
     model, size = field.model, field.packing.size
     factors = [*field.gaussian, *(x.factor for x in field.likelihoods)]
     columns: list[tuple[int, ...]] = []

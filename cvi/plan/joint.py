@@ -58,7 +58,7 @@ def describe(joint: Joint, structure: Structure | None) -> Table:
     factors = [FactorRow(factor.name, MONTE_CARLO, why) for factor in joint.factors]
     if field and structure:
         family = f"Gaussian, {structure.description}"
-        why = "Gaussian or flat prior, affine children" + conditional
+        why = "affine in every factor" + conditional
         latents += [
             LatentRow(name, "field", family, why) for name in field.packing.names
         ]

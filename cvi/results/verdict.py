@@ -38,7 +38,7 @@ class Course(NamedTuple):
     converged: bool
     exhausted: bool  # Whether it took every step that it was allowed.
     interrupted: bool
-    runaway: tuple[str, ...]  # Latents whose q grew without bound.
+    improper: tuple[str, ...]  # Latents whose spread has no bound.
     starts: int
     rivals: int  # Starts that found another optimum of comparable ELBO.
     losers: int  # Starts that found a much lower one.
@@ -76,12 +76,12 @@ def judge(course: Course, evidence: Sequence[Evidence]) -> Diagnostics:
 
 
 def of_course(course: Course) -> Iterator[Finding]:
-    if course.runaway:
+    if course.improper:
         yield Finding(
             "bad",
-            f"The spread of {names(course.runaway)} grew without bound, so the "
+            f"The spread of {names(course.improper)} is without bound, so the "
             "posterior is probably improper.",
-            "Give those latents a proper prior, or remove what the data cannot identify.",
+            "Give them a proper prior, or remove what the data cannot identify.",
         )
     elif not course.converged and (course.interrupted or course.exhausted):
         cause = "was interrupted" if course.interrupted else "ran out of steps"
@@ -100,8 +100,8 @@ def of_course(course: Course) -> Iterator[Finding]:
         yield Finding(
             "doubtful",
             f"{course.rivals} of {course.starts} starts found another optimum that is "
-            "nearly as good, so the posterior has several modes and this fit covers one.",
-            "Identify the model with an ordering or sign constraint, or tighter priors.",
+            "nearly as good: the posterior has several modes, and this fit covers one.",
+            "Identify the model by an ordering or sign constraint, or by its priors.",
         )
     elif not course.confirmed:
         yield Finding(
@@ -138,8 +138,8 @@ def of_weights(evidence: Evidence) -> Iterator[Finding]:
     elif evidence.heavy:
         yield Finding(
             "doubtful",
-            f"The sd of {names(evidence.heavy)} rests on a few draws in a heavy tail, so "
-            "it may be too small.",
+            f"The sd of {names(evidence.heavy)} rests on a few draws in a heavy tail, "
+            "so it may be too small.",
             "Rely on quantiles rather than moments. " + USE_NUTS,
         )
 

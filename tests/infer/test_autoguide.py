@@ -99,6 +99,17 @@ def test_a_field_is_never_drawn_from_other_data_than_the_last_update_saw():
         svi.update(state, np.zeros(5))
 
 
+def test_reordered_data_count_as_other_data():
+    def model(y):
+        slope = numpyro.sample("slope", dist.Normal())
+        numpyro.sample("y", dist.Normal(slope * jnp.arange(4)), obs=y)
+
+    guide, svi = make(model)
+    state, _ = svi.update(svi.init(KEY, np.arange(4.0)), np.arange(4.0)[::-1])
+    with pytest.raises(ValueError, match="other data"):
+        guide.median(svi.get_params(state))
+
+
 def test_a_hierarchy_in_a_funnel_takes_the_plan_of_cvi():
     def model():
         v = numpyro.sample("v", dist.Normal(0, 3))

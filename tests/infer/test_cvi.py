@@ -205,7 +205,65 @@ def test_a_wrong_site_name_is_refused(options):
 def test_import_changes_no_setting_and_loads_no_heavy_library():
     script = (
         "import sys, jax, numpyro; before = dict(jax.config.values); import cvi;"
-        "print(before == dict(jax.config.values), {'arviz', 'matplotlib'} & {*sys.modules})"
+        "heavy = {'arviz', 'matplotlib'} & {*sys.modules};"
+        "print(before == dict(jax.config.values), heavy)"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.split() == ["True", "set()"]
+
+
+def test_a_narrow_peak_among_many_is_found():
+    t = np.linspace(0, 10, 40)
+    y = np.sin(7 * t) + 0.3 * np.random.default_rng(0).normal(size=40)
+
+    def model():
+        w = numpyro.sample("w", dist.LogNormal(2, 1))
+        numpyro.sample("y", dist.Normal(jnp.sin(w * t), 0.3), obs=y)
+
+    assert fit(model).sample(KEY, 1000)["w"].mean() == pytest.approx(7, abs=0.05)
+
+
+def test_a_mode_far_from_the_origin_is_not_overlooked():
+    def model():
+        weights = dist.Categorical(jnp.array([0.3, 0.7]))
+        modes = dist.Normal(jnp.array([20.0, 60.0]), 3)
+        numpyro.sample("a", dist.MixtureSameFamily(weights, modes))
+
+    with pytest.warns(UserWarning, match="several modes"):
+        assert fit(model).sample(KEY, 1000)["a"].mean() == pytest.approx(60, abs=0.5)
+
+
+def test_a_flat_prior_under_a_bounded_likelihood_is_called_improper():
+    def model():
+        a = numpyro.sample("a", dist.ImproperUniform(constraints.real, (), ()))
+        numpyro.sample("y", dist.Binomial(100, 0.2 + 0.6 * jax.nn.sigmoid(a)), obs=50)
+
+    with pytest.warns(UserWarning, match="'a'.*improper"):
+        assert fit(model).diagnostics.verdict == "bad"
+
+
+def test_many_effects_with_a_laplace_prior_join_the_field():
+    y = np.random.default_rng(0).normal(0, 2, 100)
+
+    def model():
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("a", dist.Laplace(0 * y))), obs=y
+        )
+
+    grid = np.linspace(-12, 12, 4801)
+    density = np.exp(-np.abs(grid) - (y[:, None] - grid) ** 2 / 2)
+    result = fit(model)
+    assert [row.block for row in result.plan.latents] == ["field"]
+    mean = result.sample(KEY, 8000)["a"].mean(axis=0)
+    np.testing.assert_allclose(mean, density @ grid / density.sum(axis=1), atol=0.1)
+
+
+def test_flat_priors_join_the_field():
+    def model(x, y):
+        w = numpyro.sample("w", dist.ImproperUniform(constraints.real, (), (4,)))
+        numpyro.sample("y", dist.Normal(x @ w, 1.5), obs=y)
+
+    x, y = cubic(30)
+    np.testing.assert_allclose(
+        fit(model, x, y).marginal("w").loc, np.linalg.lstsq(x, y)[0]
+    )
