@@ -13,7 +13,7 @@ from sklearn.datasets import load_iris
 import cvi
 
 
-def mixture(x, num_components):
+def mixture(x: np.ndarray, num_components: int) -> None:
     size = x.shape[1]
     weights = numpyro.sample("weights", dist.Dirichlet(jnp.ones(num_components)))
     with numpyro.plate("components", num_components):

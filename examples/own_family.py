@@ -1,7 +1,7 @@
 """Define an exponential family, and fit a latent with it.
 
 The Pareto family on x > 1 has T(x) = log x and η = −α − 1. Everything else that CVI
-needs, from the entropy to the natural gradient, follows from its log-partition function.
+needs, from the entropy to the natural gradient, follows from its log-partition.
 """
 
 from dataclasses import dataclass
@@ -19,23 +19,23 @@ import cvi
 class Pareto(cvi.families.Family):
     support = dist.constraints.greater_than(1.0)
 
-    def statistics(self, x):
+    def statistics(self, x: jax.Array) -> jax.Array:
         return jnp.log(x)[..., None]
 
-    def log_partition(self, eta):
+    def log_partition(self, eta: jax.Array) -> jax.Array:
         return -jnp.log(-eta[..., 0] - 1)
 
-    def contains(self, eta):
+    def contains(self, eta: jax.Array) -> jax.Array:
         return eta[..., 0] < -1
 
-    def distribution(self, eta):
+    def distribution(self, eta: jax.Array) -> dist.Pareto:
         return dist.Pareto(1.0, -eta[..., 0] - 1)
 
-    def initial(self):
+    def initial(self) -> np.ndarray:
         return np.array([-3.0])
 
 
-def model(y):
+def model(y: np.ndarray) -> None:
     """Uniform draws below a limit that is known to exceed one."""
     limit = numpyro.sample("limit", dist.Pareto(1.0, 2.0))
     with numpyro.plate("draws", len(y)):

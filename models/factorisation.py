@@ -29,7 +29,7 @@ def matrix_factorisation(
 def simulate_ratings(
     count: int, shape: tuple[int, int], rank: int, seed: int = 0
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-    """Return users, items and ratings with noise of sd 0.3, and the noiseless matrix."""
+    """Return users, items and ratings with noise of sd 0.3, and the true matrix."""
     rng = np.random.default_rng(seed)
     matrix = rng.normal(size=(shape[0], rank)) @ rng.normal(size=(rank, shape[1]))
     user, item = (rng.integers(size, size=count) for size in shape)

@@ -59,7 +59,7 @@ class Pace:
         self.elbos.append(float(info.shares[mine].sum()))
         self.rates.append(float(info.rate))
         if noisy and not self.count:
-            info = info._replace(arrived=np.False_, converged=np.False_)
+            info = info._replace(arrived=np.False_, converged=np.False_)  # ty: ignore
         return after, info
 
     def leap(self, blocks: Sequence[FamilyBlock], state: State, stride: int) -> State:
@@ -108,7 +108,7 @@ class Pace:
 
 @partial(jax.jit, static_argnums=0)
 def overshoot(families: tuple[Family, ...], now: Any, before: Any, beta: float) -> list:
-    """Carry on from `before` past `now`, for each member that stays well in its domain."""
+    """Carry on from `before` past `now`, where that stays well in the domain."""
     return [
         jnp.where(
             family.contains(x + 2 * beta * (x - y))[..., None], x + beta * (x - y), x

@@ -115,7 +115,7 @@ class Test:
 
     @property
     def odds(self) -> np.ndarray:
-        """Of each temperature. Coupled labels can hide a mode that is many changes away."""
+        """Of each temperature. Coupled labels can hide a mode many changes away."""
         coupled = any(block.form.discrete for block in self.drawn)
         widened = 0.5 if coupled else min(0.3, 1 / max(self.members, 1))
         return np.array([1 - widened, *[widened / 3] * 3])
@@ -125,7 +125,7 @@ class Test:
         """Compute each drawn block's tempered η, and each discrete block's m."""
 
         def temper(block: FamilyBlock, eta: Array) -> Array:
-            tempered = TEMPERATURES.reshape((-1,) + (1,) * eta.ndim) * eta
+            tempered = eta * TEMPERATURES.reshape((-1,) + (1,) * eta.ndim)
             inside = block.form.family.contains(tempered)
             return jnp.where(inside[..., None], tempered, eta)
 

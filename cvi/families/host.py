@@ -1,8 +1,9 @@
-"""Draws from the families in NumPy, since compiling a sampler takes longer than a fit."""
+"""Draws from the families in NumPy, as a sampler takes long to compile."""
 
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +17,10 @@ Generator = np.random.Generator
 TINY = np.finfo(float).tiny
 
 
+def symmetric(packed: Any) -> np.ndarray:
+    return np.asarray(unpack(packed))
+
+
 def normal(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
     variance = -0.5 / eta[..., 1]
     return rng.normal(eta[..., 0] * variance, np.sqrt(variance), (n, *variance.shape))
@@ -23,14 +28,14 @@ def normal(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
 
 def multivariate_normal(eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
     size = (math.isqrt(9 + 8 * eta.shape[-1]) - 3) // 2
-    root = np.linalg.inv(np.linalg.cholesky(-2 * unpack(eta[..., size:])))
+    root = np.linalg.inv(np.linalg.cholesky(-2 * symmetric(eta[..., size:])))
     white = root @ eta[..., :size, None] + rng.normal(size=(*eta.shape[:-1], size, n))
     return np.moveaxis(root.mT @ white, -1, 0)
 
 
 def power_of_wishart(sign: int, eta: np.ndarray, rng: Generator, n: int) -> np.ndarray:
     """By Bartlett's decomposition."""
-    rate = -2 * unpack(eta[..., :-1])
+    rate = -2 * symmetric(eta[..., :-1])
     size, diagonal = rate.shape[-1], np.arange(rate.shape[-1])
     degrees = sign * (2 * eta[..., -1:] + size + 1) - diagonal
     tril = np.tril(rng.normal(size=(n, *rate.shape)), -1)

@@ -59,7 +59,7 @@ def carried(eqn: JaxprEqn, operand: int, axis: int) -> int:
 
 
 def dot_labels(eqn: JaxprEqn) -> tuple[tuple[list[int], list[int]], list[int]]:
-    """Label the axes of a `dot_general`'s operands and result, as `einsum` takes them."""
+    """Label the axes of a `dot_general`'s operands and result, for `einsum`."""
     contracted, batch = eqn.params["dimension_numbers"]
     ranks = [len(shape_of(var)) for var in eqn.invars]
     shared = dict(

@@ -43,7 +43,7 @@ def apply(equation: Equation, values: Sequence[Any]) -> Sequence[Any]:
 def constant_axes(
     equation: Equation, values: Sequence[Any]
 ) -> dict[int, list[tuple[int, int]]]:
-    """Find the result's axes along which no operand varies, and where they come from."""
+    """Find the result's axes along which no operand varies, and their sources."""
     if equation.name in ("slice", "dynamic_slice"):  # Their parameters hold lengths.
         return {}
     sources: dict[int, list[tuple[int, int]]] = {}

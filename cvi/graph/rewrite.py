@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -18,7 +19,7 @@ Groups = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each h
 
 
 def substitute(tree: Any, changes: dict[Node, Node]) -> Any:
-    """Rebuild a pytree of nodes on changed inputs; `changes` learns what was rebuilt."""
+    """Rebuild a pytree of nodes on changed inputs; `changes` gains what is new."""
     for equation in ancestry(jax.tree.leaves(tree), changes):
         if any(node in changes for node in equation.inputs):
             inputs = [changes.get(node, node) for node in equation.inputs]
@@ -48,7 +49,7 @@ def extra_factor(name: str, log_prob: Node) -> Factor:
 
 
 def split(free: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    """Share out a group's value: a site alone keeps its shape, several share a vector."""
+    """Split a group's value: a site alone keeps its shape, several share a vector."""
     if len(shapes) == 1:
         return dict.fromkeys(shapes, free)
     parts, start = {}, 0
@@ -70,7 +71,7 @@ def constrain(support: Any, free: Array) -> tuple[Array, Array]:
 
 
 def unconstrain(model: Model, groups: Groups) -> Model:
-    """Replace each group of sites by one real latent; the sites become deterministic."""
+    """Replace each group of sites by one real latent."""
     latents, free = dict(model.latents), {}
     for name, sites in groups.items():
         shapes = free_shapes(model, sites)
@@ -82,12 +83,11 @@ def unconstrain(model: Model, groups: Groups) -> Model:
         latents = {key: x for key, x in latents.items() if key not in sites}
         latents[name] = Latent(name, node, constraints.real, shape, None)
 
-    changes, values, jacobians = {}, {}, {}
+    changes, jacobians = {}, {}
     for site, latent in model.latents.items():
         if site in free:
             support = substitute(latent.support, changes)
-            values[site], log_jacobian = derive(constrain, support, free[site])
-            changes[latent.node] = values[site]
+            changes[latent.node], log_jacobian = derive(constrain, support, free[site])
             if log_jacobian.unknowns:
                 name = f"{site} (Jacobian)"
                 jacobians[name] = extra_factor(name, log_jacobian)
@@ -96,7 +96,7 @@ def unconstrain(model: Model, groups: Groups) -> Model:
         for name, factor in model.factors.items()
     }
     return replace(
-        model, latents=latents, factors=factors | jacobians, deterministic=values
+        model, latents=latents, factors=factors | jacobians, deterministic={}
     )
 
 

@@ -44,7 +44,7 @@ class Selection:
 
 
 def find_selection(latent: Latent, terms: Mapping[Node, int]) -> Selection | None:
-    """`terms` are the nodes that make up the rows, each with its number of event axes."""
+    """`terms` are the nodes that make up the rows, with their event ranks."""
     equations, node = ancestry(terms), latent.node
     while (axes := row_axes(node, terms)) is None:
         readers = [equation for equation in equations if node in equation.inputs]

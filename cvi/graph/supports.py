@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import jax
+import jax.core
 import numpy as np
 from numpyro.distributions import constraints
 
@@ -29,7 +29,7 @@ def unwrapped(support: Any) -> Any:
 
 
 def bounds_of(support: Any) -> tuple[Any, Any] | None:
-    """The ends of an interval, with None for an open side; None for any other support."""
+    """An interval's ends, with None for an open side; None for any other support."""
     support = unwrapped(support)
     low, high = (
         getattr(support, name, None) for name in ("lower_bound", "upper_bound")

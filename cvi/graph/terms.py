@@ -54,7 +54,7 @@ def wishart(d: Any, value: Array) -> Terms:
 
 
 def with_matrix(d: Any, value: Array) -> Terms:
-    """Add the matrix that the model passed, which the constructor keeps beside its root."""
+    """Add the matrix that the model passed, which is the first that `d` stored."""
     names = ("precision_matrix", "covariance_matrix", "scale_tril")
     name = next(name for name in vars(d) if name in names)
     return multivariate_normal(d, value) | {f"given_{name}": getattr(d, name)}

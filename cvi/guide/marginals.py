@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -26,7 +25,7 @@ from cvi.messages.block import PARAMS, Inputs, Q
 from cvi.messages.family_block import FamilyBlock
 from cvi.plan.factorised import Factorised
 
-static = partial(field, metadata={"static": True})
+STATIC = {"static": True}
 NUM_PARTICLES, MAX_STORED = 4000, 20_000_000
 
 
@@ -36,9 +35,9 @@ class Members(Part):
     """Independent members of one family, which tile one site."""
 
     eta: np.ndarray
-    site: str = static()
-    family: Family = static()
-    axis: int = static()  # The site's axis that is the family's last.
+    site: str = field(metadata=STATIC)
+    family: Family = field(metadata=STATIC)
+    axis: int = field(metadata=STATIC)  # The site's axis that is the family's last.
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -67,7 +66,7 @@ class Bounded(Part):
     free: Members
     lower: dict[str, np.ndarray]  # For each site that has such a bound.
     upper: dict[str, np.ndarray]
-    shapes: tuple[tuple[str, tuple[int, ...]], ...] = static()
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata=STATIC)
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -160,14 +159,8 @@ def tied_blocks(model: Model, plan: Factorised) -> list[FamilyBlock]:
 def bounded(
     model: Model, block: FamilyBlock, free: Members, inputs: Inputs, q: Q
 ) -> Bounded:
-    nodes = [
-        {
-            s: x
-            for s in block.sites
-            if (x := bounds_of(model.latents[s].support)[side]) is not None
-        }
-        for side in (0, 1)
-    ]
+    ends = {s: bounds_of(model.latents[s].support) or (None, None) for s in block.sites}
+    nodes = [{s: x[i] for s, x in ends.items() if x[i] is not None} for i in (0, 1)]
     find = jax.jit(lambda data, params: evaluate_bounds(model, nodes, data, params))
     lower, upper = jax.device_get(find(inputs.data, q.get(PARAMS, {})))
     return Bounded(free, lower, upper, tuple(block.sites.items()))

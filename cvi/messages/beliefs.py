@@ -1,6 +1,5 @@
 """One latent's share of a factorised q, and the moments that it can supply."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,7 +35,7 @@ SUFFICIENT: dict[type, dict[Statistic, Callable[[Any], Array]]] = {
     families.VonMisesFisher: {1.0: lambda m: m},
     families.Wishart: {1.0: lambda m: m[0], "logdet": lambda m: m[1]},
 }
-GAMMA_SIGNS = {families.Gamma: 1, families.InverseGamma: -1}
+GAMMA_SIGNS: dict[type, int] = {families.Gamma: 1, families.InverseGamma: -1}
 GAUSSIANS = (families.Normal, families.MultivariateNormal)
 DISCRETE = (families.Bernoulli, families.Categorical)
 
@@ -150,7 +149,7 @@ class Belief(NamedTuple):
             return member.loc + member.scale * t, weights
         log_ratio, slope = gamma_nodes(t, member.concentration)
         values = member.concentration / member.rate * jnp.exp(log_ratio)
-        values = jnp.maximum(values, math.sqrt(jnp.finfo(values.dtype).tiny) ** 0.5)
+        values = jnp.maximum(values, jnp.finfo(values.dtype).tiny ** 0.25)
         weights *= slope
         return values ** GAMMA_SIGNS[type(family)], weights / weights.sum(0)
 

@@ -56,7 +56,7 @@ class Expectation(Moments):
             return self.inner_product(node, *contracted[0])
         if name == "reduce_sum" and len(summed := summed_axes(node)) == 1:
             return self.of_sum(node, summed[0][0])
-        if name == "exp" or (node.equation and exponent(node.equation)):
+        if name == "exp" or exponent(node):
             return self.power(node, 2.0) - self.mean(node) ** 2
         return self.elementwise(node, "variance", self.variance)
 
@@ -114,7 +114,7 @@ class Expectation(Moments):
             raise NoClosedForm(self.random(node))
 
     def product(self, node: Node, axis: int | None) -> Array:
-        """Cov xy = Cov x ∘ (Cov y + E y E yᵀ) + Cov y ∘ E x E xᵀ, for independent x, y."""
+        """Cov xy = Cov x ∘ (Cov y + E y E yᵀ) + Cov y ∘ E x E xᵀ, if independent."""
         name, (x, y) = parse(node)
         if axis is None and (x is y or (name == "div" and self.random(y))):
             return self.power(node, 2.0) - self.mean(node) ** 2
@@ -204,33 +204,27 @@ class Expectation(Moments):
             if not self.random(x)
         }
         zeros = {x: jnp.zeros(x.shape, x.aval.dtype) for x in latents}
-        variance = 0
-        for x in latents:
+
+        def part(x: Node) -> Array:
             if x.aval.dtype.kind != "f":
                 raise NoClosedForm(x.unknowns)
-            jacobian = jax.jacfwd(
-                lambda z, x=x: evaluate(node, fixed | zeros | {x: z})
-            )(zeros[x])
-            if x.size > 1:
-                self.needs.update(
-                    (*x.unknowns, ("axis", a))
-                    for a in range(len(x.shape))
-                    if x.shape[a] > 1
-                )
-            form = self.beliefs[min(x.unknowns)].form
-            joined = [a for a in range(len(x.shape)) if form.joins(a)]
-            spread = self.covariance(x, joined[0] if joined else None)
-            other = jacobian
-            if spread.ndim > len(x.shape):
-                twin = [PAIRED if a == joined[0] else a for a in range(len(x.shape))]
-                own = list(range(len(x.shape)))
-                weighted = jnp.einsum(
-                    spread, [*own, PAIRED], other, [..., *twin], [..., *own]
-                )
+            slope = jax.jacfwd(lambda z: evaluate(node, fixed | zeros | {x: z}))(
+                zeros[x]
+            )
+            (name,), axes = x.unknowns, list(range(len(x.shape)))
+            self.needs.update((name, ("axis", a)) for a in axes if x.shape[a] > 1)
+            axis = next((a for a in axes if self.beliefs[name].form.joins(a)), None)
+            if axis is None:
+                weighted = self.variance(x) * slope
             else:
-                weighted = spread * other
-            variance += (jacobian * weighted).reshape((*node.shape, x.size)).sum(-1)
-        return jnp.asarray(variance)
+                twin = [PAIRED if a == axis else a for a in axes]
+                spread = self.covariance(x, axis)
+                weighted = jnp.einsum(
+                    spread, [*axes, PAIRED], slope, [..., *twin], [..., *axes]
+                )
+            return (slope * weighted).reshape((*node.shape, x.size)).sum(-1)
+
+        return functools.reduce(jnp.add, map(part, latents))
 
 
 def stretch(x: Array, length: int, axis: int) -> Array:

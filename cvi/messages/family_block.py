@@ -127,8 +127,8 @@ class FamilyBlock(Block):
     ) -> Array:
         """The mean of each term over draws, and then that of a correction of mean zero.
 
-        `residual` is the exact messages less η. With it, the correction cancels the part
-        of the noise that is linear in the statistics: all of it, at an exact fit.
+        `residual` is the exact messages less η. With it, the correction cancels the
+        part of the noise that is linear in the statistics: all of it, at an exact fit.
         """
         forms = {name: term.forms[name] for term in terms for name in term.sampled}
         work, width = cost([term.factor.log_prob for term in terms])
@@ -204,7 +204,7 @@ class FamilyBlock(Block):
         return jnp.sum(direction * family.fisher_vector_product(eta, direction)) / 2
 
     def reach(self, eta: Array, direction: Array) -> Array:
-        """Each member's longest step, so that one near its boundary holds no other back."""
+        """Each member's longest step, so one near its boundary holds no other back."""
         if self.conjugate or self.form.discrete:
             return jnp.ones((), eta.dtype)
 

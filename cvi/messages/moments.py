@@ -1,4 +1,4 @@
-"""Expectations of a model's expressions under a factorised q, by recursion on the graph.
+"""Expectations of a model's expressions under a factorised q, by recursion.
 
 Expectation commutes with sums and with copying elements, and splits over products of
 independent parts. At a latent it is a moment of that latent's family. Whatever these
@@ -37,7 +37,7 @@ class NoClosedForm(Exception):
 def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def lookup(self: "Moments", *arguments: Any) -> Any:
-        key = (method.__name__, *arguments)
+        key = (method, *arguments)
         if key not in self.memory:
             self.memory[key] = method(self, *arguments)
         return self.memory[key]
@@ -45,8 +45,10 @@ def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
     return lookup
 
 
-def exponent(equation: Equation) -> float | None:
-    """The q of an equation that computes x^q."""
+def exponent(node: Node) -> float | None:
+    """The q of a node that computes x^q."""
+    if not (equation := node.equation):
+        return None
     if equation.name == "integer_pow":
         return float(equation.params["y"])
     if equation.name == "pow":
@@ -68,7 +70,7 @@ def safe_log(x: Array) -> Array:
 
 
 class Moments(ABC):
-    """Expectations over the latents in `beliefs`, given `values` for all other inputs."""
+    """Expectations over the latents in `beliefs`, given `values` for the rest."""
 
     def __init__(self, values: Mapping[Node, Any], beliefs: Mapping[str, Any]) -> None:
         self.values, self.beliefs = dict(values), beliefs
@@ -156,7 +158,7 @@ class Moments(ABC):
 
     def monomial(self, node: Node, p: float) -> Array:
         name, inputs = parse(node)
-        whole = p.is_integer()
+        whole = p % 1 == 0
         if name in POWERS and node.aval.dtype.kind == "f":
             if name == "mul" and inputs[0] is inputs[1] and whole:
                 return self.power(inputs[0], 2 * p)
@@ -165,7 +167,7 @@ class Moments(ABC):
                 self.power(x, s * p) for x, s in zip(inputs, POWERS[name], strict=True)
             )
             return left * right
-        q = node.equation and exponent(node.equation)
+        q = exponent(node)
         if q and inputs[0].shape == node.shape and (whole or q % 2):  # √(x²) is not x.
             return self.power(inputs[0], q * p)
         if name == "exp":
@@ -196,7 +198,7 @@ class Moments(ABC):
         name, inputs = parse(node)
         if name in POWERS and node.aval.dtype.kind == "f":
             return self.log(inputs[0]) + POWERS[name][1] * self.log(inputs[1])
-        q = node.equation and exponent(node.equation)
+        q = exponent(node)
         if q and inputs[0].shape == node.shape:
             return q * self.log(inputs[0])
         if name == "exp":
@@ -222,7 +224,7 @@ class Moments(ABC):
 
     @remembered
     def matrix(self, node: Node, sign: int) -> tuple[Array, Array]:
-        """E X or E X⁻¹, by `sign`, and E log det X with two trailing axes of length one."""
+        """E X or E X⁻¹, by `sign`, and E log det X with two last axes of length one."""
         size = node.shape[-1]
         if not self.random(node):
             x = self.known(node)
@@ -270,7 +272,7 @@ def float_type() -> Any:
 
 
 def raised(x: Array, p: float) -> Array:
-    return x ** int(p) if p.is_integer() else x**p
+    return x ** int(p) if p % 1 == 0 else x**p
 
 
 def is_scalar(node: Node) -> bool:

@@ -195,16 +195,12 @@ def mahalanobis(precision: Array, x: Array, loc: Array) -> Array:
 
 @mahalanobis.defjvp
 def mahalanobis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """Ordered so that a shared `loc` takes its message from one weighted sum of rows."""
+    """Ordered so that a shared `loc` takes its message from a weighted sum of x."""
     (precision, x, loc), (d_precision, d_x, d_loc) = primals, tangents
-    changes = (
-        matvec(d_precision, x - loc),
-        2 * matvec(precision, d_x),
-        -2 * matvec(precision, d_loc),
-    )
-    return mahalanobis(*primals), sum(
-        jnp.einsum("...i,...i", x - loc, v) for v in changes
-    )
+    pull = 2 * matvec(precision, d_loc)
+    rest = matvec(d_precision, x - loc) + 2 * matvec(precision, d_x)
+    change = jnp.sum((x - loc) * rest, -1) + jnp.sum(loc * pull, -1)
+    return mahalanobis(*primals), change - jnp.einsum("...i,...i", x, pull)
 
 
 def power_of_wishart(

@@ -100,7 +100,7 @@ def by_element(term: Expected, selection: Selection, data: Data) -> Any:
 
 
 def cluster(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Label points by k-means, from greedy k-means++ seeds (Arthur and Vassilvitskii)."""
+    """Label points by k-means, from greedy k-means++ seeds."""
     points = points - points.mean(0)
     some = points[rng.permutation(len(points))[:MAX_POINTS]]
     centres = some[:1]

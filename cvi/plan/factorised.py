@@ -45,7 +45,7 @@ class Factorised:
 
     @property
     def exact(self) -> bool:
-        """Whether the latents are independent and conjugate, so one sweep solves them."""
+        """Whether the latents are independent and conjugate, so a sweep solves them."""
         apart = all(len(term.forms) == 1 for term in self.terms)
         return apart and all(block.conjugate for block in self.blocks)
 
@@ -92,7 +92,11 @@ def is_factor_model(model: Model, factor: Factor) -> bool:
         while node.equation and moved(node.equation) == [0]:
             node = node.equation.inputs[0]
         name = None if node.equation else min(node.unknowns, default=None)
-        if name not in model.latents or sum(length > 1 for length in node.shape) < 2:
+        if (
+            name is None
+            or name not in model.latents
+            or sum(length > 1 for length in node.shape) < 2
+        ):
             return None
         supports = constraints.real, constraints.positive
         return (
@@ -164,7 +168,7 @@ def given_groups(
                 else f"they have {size:,} elements, above the limit of {MAX_GROUP}"
             )
             raise ValueError(
-                f"blocks= cannot join {sites}: a joint block is one dense Gaussian, and "
+                f"blocks= cannot join {sites}: a joint block is a dense Gaussian, and "
                 f"{cause}. Split the block, or leave blocks= out."
             )
         vector = len(sites) == 1 and not fixed and len(latents[0].shape) == 1
@@ -194,7 +198,7 @@ def with_supports(model: Model, names: Sequence[str]) -> Model:
 
 
 def sweep_order(model: Model, forms: Mapping[str, Form], groups: Groups) -> list[str]:
-    """Locations, then scales and weights, then labels, whose start the others learn from."""
+    """Locations, then scales and weights, then labels, whose start teaches the rest."""
     place = {name: index for index, name in enumerate(model.latents)}
 
     def rank(name: str) -> tuple[int, int]:

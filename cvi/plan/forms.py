@@ -1,4 +1,4 @@
-"""Choose each latent's family from its support, its prior and what its children need."""
+"""Choose each latent's family from its support, its prior and its children."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -70,8 +70,8 @@ def survey(model: Model, names: Sequence[str]) -> list[Expected]:
 def discrete_form(latent: Latent) -> Form:
     if latent.num_states is None or latent.num_states > MAX_STATES:
         raise ValueError(
-            f"The discrete latent {latent.name!r} cannot be summed over: its support is "
-            f"unbounded, has bounds that are arrays or negative, or has more than "
+            f"The discrete latent {latent.name!r} cannot be summed over: its support "
+            f"is unbounded, has bounds that are arrays or negative, or has more than "
             f"{MAX_STATES:,} states. Truncate it to a Categorical, give its bounds as "
             "Python integers from 0 up, or sum it out of the model."
         )
@@ -81,7 +81,7 @@ def discrete_form(latent: Latent) -> Form:
 
 
 def choose_form(model: Model, latent: Latent, terms: Sequence[Expected]) -> Form | None:
-    """The family for a site's own value; None for a Gaussian on its unconstrained one."""
+    """The family for a site's own value; None for an unconstrained Gaussian."""
     if latent.discrete:
         return discrete_form(latent)
     prior = model.factors[latent.name].kind
@@ -106,7 +106,7 @@ def needs_of(name: str, terms: Sequence[Expected]) -> set:
 
 
 def positive_family(prior: type, needs: set, drawn: bool) -> type[Family] | None:
-    """A gamma variable's negative powers may be infinite, and a log-normal's never are."""
+    """A gamma variable's negative powers may have no mean; a log-normal's do."""
     powers = [need for need in needs if isinstance(need, float)]
     options = (
         (families.Gamma, 1.0, GAMMA_PRIORS),
@@ -142,8 +142,8 @@ def given_form(latent: Latent, choice: Any) -> Form:
     kind = choice if isinstance(choice, type) else type(choice)
     if not issubclass(kind, Family):
         raise ValueError(
-            f"families= gives {latent.name!r} {choice!r}, which is not a family. Pass a "
-            "subclass of cvi.families.Family, such as cvi.families.Gamma, or an instance."
+            f"families= gives {latent.name!r} {choice!r}, which is not a family. Pass "
+            "a subclass of cvi.families.Family, such as Gamma, or an instance of one."
         )
     problem = f"families= cannot give {latent.name!r} the family {kind.__name__}"
     remedy = "Choose a family on the site's own support, or leave the site out."

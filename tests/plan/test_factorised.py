@@ -29,7 +29,7 @@ def gamma():
     return dist.Gamma(2.0, 3.0)
 
 
-# The prior, the likelihood, the data, and then the first two and the posterior in SciPy.
+# The prior, likelihood and data; then the prior, likelihood and posterior in SciPy.
 PAIRS = {
     "Bernoulli": (
         lambda: dist.Beta(2.0, 3.0),
