@@ -88,8 +88,13 @@ def guarded_update(
     )
     radius = jnp.maximum(jnp.where(found.trials > 2, 2, 8) * found.kl, 1.0)
     distance = (found.here if block.stochastic else found.there).distance
+    remaining = distance
+    if not block.stochastic:
+        # At a kink the gradient never vanishes, but the steps that the ELBO accepts do.
+        cornered = (found.trials > 3) & (distance < block.roughness)
+        remaining *= jnp.where(cornered, found.rate**2, 1.0)
     control = advance(
-        block, control._replace(radius=radius), found.eta, distance, limited
+        block, control._replace(radius=radius), found.eta, remaining, limited
     )
     share = jnp.where(jnp.isfinite(distance), found.there.share, jnp.nan)
     return found.eta, control, share, found.rate

@@ -45,6 +45,7 @@ class Block(ABC):
     guarded: bool = True  # False if a full step can never lower the ELBO.
     stochastic: bool = False  # Whether messages carry Monte Carlo noise.
     tolerance: float = 1e-4  # The error in KL at which the block has converged.
+    roughness: float = 0.0  # The distance that kinks may leave at an optimum.
 
     @abstractmethod
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Any:

@@ -155,6 +155,10 @@ class FieldBlock(Block):
     name = FIELD
 
     @property
+    def roughness(self) -> float:
+        return 0.1 * self.field.packing.size
+
+    @property
     def guarded(self) -> bool:
         return bool(self.field.likelihoods)
 

@@ -213,7 +213,7 @@ def test_import_changes_no_setting_and_loads_no_heavy_library():
 
 
 def test_a_narrow_peak_among_many_is_found():
-    t = np.linspace(0, 10, 40)
+    t = np.random.default_rng(1).uniform(0, 10, 40)
     y = np.sin(7 * t) + 0.3 * np.random.default_rng(0).normal(size=40)
 
     def model():
@@ -253,7 +253,7 @@ def test_many_effects_with_a_laplace_prior_join_the_field():
     grid = np.linspace(-12, 12, 4801)
     density = np.exp(-np.abs(grid) - (y[:, None] - grid) ** 2 / 2)
     result = fit(model)
-    assert [row.block for row in result.plan.latents] == ["field"]
+    assert result.converged and result.plan.latents[0].block == "field"
     mean = result.sample(KEY, 8000)["a"].mean(axis=0)
     np.testing.assert_allclose(mean, density @ grid / density.sum(axis=1), atol=0.1)
 

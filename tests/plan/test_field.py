@@ -87,6 +87,15 @@ def test_few_rows_take_the_dual_form():
     assert "dual" in field(cvi.explain(hard.wide_logistic, x, np.arange(10) % 2))["w"]
 
 
+@pytest.mark.parametrize("size, method", [(10, "Monte Carlo"), (GROUPS, "quadrature")])
+def test_a_student_prior_is_never_taken_for_a_gaussian(size, method):
+    def model(y):
+        u = numpyro.sample("u", dist.StudentT(3).expand([size]))
+        numpyro.sample("y", dist.Normal(u[GROUP % size], 1), obs=y)
+
+    assert cvi.explain(model, X).factors[0].method == method
+
+
 def test_one_side_of_a_product_is_outer():
     def model(y):
         loading = numpyro.sample("loading", dist.Normal())
@@ -99,13 +108,12 @@ def test_one_side_of_a_product_is_outer():
 @pytest.mark.parametrize(
     "prior, likelihood",
     [
-        (dist.StudentT(3), lambda u: dist.Normal(u[GROUP], 1)),
         (dist.HalfNormal(), lambda u: dist.Normal(u[GROUP], 1)),
         (dist.TruncatedNormal(low=-1), lambda u: dist.Normal(u[GROUP], 1)),
         (dist.Normal(), lambda u: dist.Normal(u[GROUP], jnp.exp(u[::-1][GROUP]))),
         (dist.Normal(), lambda u: dist.Normal(u[GROUP] * u[::-1][GROUP], 1)),
     ],
-    ids=["student", "half", "truncated", "two predictors", "product"],
+    ids=["half", "truncated", "two predictors", "product"],
 )
 def test_near_misses_are_not_a_field(prior, likelihood):
     def model(y):
