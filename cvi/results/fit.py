@@ -130,7 +130,7 @@ class Fit:
     ) -> None:
         """Print each latent's mean, sd, median and interval, and the verdict."""
         draws = self._typical(deterministic=not exclude_deterministic)
-        print(f"{summary.table(draws, prob)}\n\n{self!r}")
+        print(f"{summary.table(draws, prob, summary.PRINTED)}\n\n{self!r}")
 
     def to_arviz(
         self,

@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from cvi.results.draws import Draws
 
-SHOWN = 10  # The entries of each site in a notebook's table.
+SHOWN, PRINTED = 10, 50  # The entries of each site, in a notebook and in print.
 
 
 def table(
