@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from numpyro.distributions import constraints
+from numpyro.distributions import Cauchy, HalfCauchy, constraints
 
 from cvi.engine.reweight import Sample
 from cvi.engine.weights import SOUND_K, Evidence, heavy_tails
@@ -25,7 +25,7 @@ def conclude(sample: Sample) -> tuple[Particles, Evidence]:
         return as_gaussians(sample, np.ones(1), corrected=False), evidence
     if on_both and on_both.pareto_k < SOUND_K and on_both.ess > JOINT_ESS:
         by_theta = on_both.values.reshape(len(sample.theta), -1).sum(axis=1)
-        heavy = heavy_tails(sample.gather(lambda p: p.values), by_theta)
+        heavy = unsure_sds(sample, by_theta)
         evidence = Evidence(
             joint.sites, on_both.pareto_k, on_both.ess, True, heavy=heavy
         )
@@ -45,12 +45,19 @@ def weigh_outer(sample: Sample) -> tuple[Particles, Evidence]:
         reweighted=usable and bool(joint.outer.size),
         bias=field_bias(sample, values),
         needed_ess=min(Evidence.needed_ess, sample.effort.points / 2),
-        heavy=heavy_tails(sample.gather(lambda p: p.values), values),
+        heavy=unsure_sds(sample, values),
     )
     if joint.field and sample.batches[0].precision is None:
         values = np.repeat(values, sample.effort.draws)
         return as_draws(sample, values, corrected=True), evidence
     return as_gaussians(sample, values, corrected=True), evidence
+
+
+def unsure_sds(sample: Sample, weights: np.ndarray) -> tuple[str, ...]:
+    """Find heavy tails, except under a Cauchy prior, where no sd is to be expected."""
+    draws, factors = sample.gather(lambda p: p.values), sample.joint.model.factors
+    names = [name for name in draws if factors[name].kind not in (Cauchy, HalfCauchy)]
+    return heavy_tails({name: draws[name] for name in names}, weights)
 
 
 def field_bias(sample: Sample, weights: np.ndarray) -> float:

@@ -8,7 +8,7 @@ from cvi.engine.weights import SOUND_K, Evidence
 
 VERDICTS = ("exact", "good", "doubtful", "bad")
 HOPELESS_K = 1.0
-ENOUGH_ESS = 100
+ENOUGH_ESS, ABUNDANT_ESS = 100, 4000
 TOLERATED_BIAS, GROSS_BIAS = 0.15, 0.5
 USE_NUTS = "Check it with NUTS, which `Fit.to_nuts` starts from this fit."
 
@@ -114,7 +114,9 @@ def of_course(course: Course) -> Iterator[Finding]:
 
 def of_weights(evidence: Evidence) -> Iterator[Finding]:
     k, ess, bias, sites = evidence.pareto_k, evidence.ess, evidence.bias, evidence.sites
-    if not (k < SOUND_K and evidence.enough):
+    # Among so many effective draws, k describes a few outliers of little weight.
+    abundant = ess > ABUNDANT_ESS and k < float("inf") and evidence.reweighted
+    if not (abundant or (k < SOUND_K and evidence.enough)):
         cut = ", whose dependences the plan cuts," if evidence.cut else ""
         # Mean field over many latents fails this test even where its means are right.
         hopeless = not k < HOPELESS_K and ess < ENOUGH_ESS and not evidence.cut
