@@ -173,7 +173,6 @@ def race_factors(model: Callable, args: tuple, shapes: Mapping) -> None:
     for name, (setup, times, scores) in runs.items():
         reached = times[scores >= target]
         text = f"{reached[0]:.2f} s" if len(reached) else "never"
-        print(scores[:: max(1, len(scores) // 12)].round(1), len(scores))
         print(
             f"{name:11} {text:>8}, after {setup:.1f} s of set-up; "
             f"best {scores.max():.1f} in {times[-1]:.1f} s"

@@ -24,6 +24,7 @@ from cvi.messages.family_block import FamilyBlock
 PLAIN_STEPS = 8  # Most fits that will be quick are over by then.
 NOISY_STRIDE = 8
 FIRST_CHECK, CHECK_GROWTH, LEVEL_CHECKS = 18, 1.2, 2
+LEVEL_RISE, LEVEL_SLOPE = 0.1, 0.003  # What counts as level: nats, and nats per step.
 
 
 @dataclass
@@ -90,11 +91,9 @@ class Pace:
         elif len(self.elbos) >= self.next_check:
             self.next_check *= CHECK_GROWTH
             *_, middle, last = np.array_split(self.elbos, 4)
-            self.level = (
-                0
-                if np.median(last) > np.median(middle) + np.std(last) / 4 + 0.1
-                else self.level + 1
-            )
+            slack = np.std(last) / 4 + LEVEL_RISE + LEVEL_SLOPE * len(last)
+            rising = np.median(last) > np.median(middle) + slack
+            self.level = 0 if rising else self.level + 1
             if self.level >= LEVEL_CHECKS:
                 # A window of averaging opens at a power of two, at the rate now in use.
                 rate = max(float(np.mean(self.rates[-len(last) :])), 1e-2)
