@@ -40,13 +40,16 @@ def scout(search: Search, joint: Joint, probe: Callable[..., Probe]) -> None:
     # A point matters if it is nearly as high as the optimum, or may hold as much mass.
     breadth = np.maximum(log_volume - jax.device_get(q[OUTER]).entropy(), 0)
     score = np.nan_to_num(bound - bound[0] + breadth, nan=-np.inf, posinf=-np.inf)
+    height = bound[0]
     for _ in range(MAX_STARTS):
+        # A q that is blurred over a higher peak does not account for it.
+        lower = ~(bound > height + CLEARLY_WORSE / 2)
         for climb in search.climbs:
             if climb.elbo > search.best.elbo - CLEARLY_WORSE:
-                score[is_near(climb.state.q[OUTER], theta)] = -np.inf
+                score[lower & is_near(climb.state.q[OUTER], theta)] = -np.inf
         if not score[index := np.argmax(score)] > -CLEARLY_WORSE:
             return
-        score[index] = -np.inf
+        score[index], height = -np.inf, max(height, bound[index])
         root, log_det = FIRST_SCALE * np.eye(size), np.array(size * np.log(FIRST_SCALE))
         climb = search.climb({**q, OUTER: Gaussian(theta[index], root, log_det)})
         if not climb.failed:

@@ -1,6 +1,7 @@
 """Trace a NumPyro model abstractly, without running or compiling anything."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from numpyro import handlers
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
 from cvi.graph import sites
@@ -51,11 +51,26 @@ def placeholder(site: Site) -> Any:
     return jnp.zeros(shape, int if site["fn"].support.is_discrete else float)
 
 
+@contextmanager
+def unchecked_parameters() -> Iterator[None]:
+    """Skip the check of a distribution's parameters, which runs and compiles eagerly.
+
+    Turning validation off instead would change the model: a `log_prob` that it calls
+    would no longer be -inf outside the support. `cvi.graph.checks` checks parameters.
+    """
+    original, skip = Distribution.validate_args, lambda self, strict=True: None
+    Distribution.validate_args = skip  # ty: ignore[invalid-assignment]
+    try:
+        yield
+    finally:
+        Distribution.validate_args = original
+
+
 def run(model: Callable[..., Any], arguments: Arguments, value_of: Callable) -> Trace:
     """Record one call of the model, out of sight of the caller's handlers."""
     args, kwargs = arguments
     with (
-        numpyro.validation_enabled(False),
+        unchecked_parameters(),
         handlers.block(),
         handlers.trace() as trace,
         handlers.seed(rng_seed=0),

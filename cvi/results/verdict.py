@@ -114,6 +114,14 @@ def of_course(course: Course) -> Iterator[Finding]:
 
 def of_weights(evidence: Evidence) -> Iterator[Finding]:
     k, ess, bias, sites = evidence.pareto_k, evidence.ess, evidence.bias, evidence.sites
+    if not ess:
+        yield Finding(
+            "doubtful",
+            f"The plan cuts dependences among {names(sites)}, which are too many to "
+            "check, so the spread is probably too narrow.",
+            "Trust the means more than the sds. " + USE_NUTS,
+        )
+        return
     # Among so many effective draws, k describes a few outliers of little weight.
     abundant = ess > ABUNDANT_ESS and k < float("inf") and evidence.reweighted
     if not (abundant or (k < SOUND_K and evidence.enough)):

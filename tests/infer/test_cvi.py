@@ -267,3 +267,13 @@ def test_flat_priors_join_the_field():
     np.testing.assert_allclose(
         fit(model, x, y).marginal("w").loc, np.linalg.lstsq(x, y)[0]
     )
+
+
+def test_a_log_prob_inside_a_factor_keeps_its_support():
+    def model():
+        x = numpyro.sample("x", dist.Normal(1.0))
+        numpyro.factor("wall", dist.Uniform(0, 100).log_prob(x))
+
+    x, truth = fit(model).sample(KEY, 4000)["x"], stats.truncnorm(-1, np.inf, 1)
+    assert x.min() >= 0
+    assert (x.mean(), x.std()) == pytest.approx((truth.mean(), truth.std()), abs=0.03)
