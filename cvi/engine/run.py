@@ -153,7 +153,7 @@ class Search:
                 if climb.converged or climb.failed:
                     break
                 if climb.is_lost() or (
-                    leader and self.is_redundant(climb, leader, info.arrived)
+                    leader and self.is_redundant(climb, leader, bool(info.arrived))
                 ):
                     break
         except KeyboardInterrupt:
@@ -175,7 +175,7 @@ class Search:
             return state, jax.device_get(info)
 
         climb.state, info = climb.pace.advance(self.blocks, take, climb.state)
-        climb.shares.append(info.shares)
+        climb.shares.append(np.asarray(info.shares))
         climb.elbos.append(float(info.shares.sum()))
         climb.rates.append(float(info.rate))
         bad = np.sum(~np.isfinite(climb.elbos[-4 * MAX_FAILURES :]))
@@ -191,6 +191,6 @@ class Search:
             return leader.converged and self.agree(climb, leader)
         recent = climb.elbos[-PATIENCE:]
         if arrived:
-            return lag > CLEARLY_WORSE + 3 * np.std(recent[-4:])
+            return lag > CLEARLY_WORSE + 3 * float(np.std(recent[-4:]))
         slow = (recent[-1] - recent[0]) * 10 < lag
         return slow and len(climb.elbos) > 2 * len(leader.elbos) + PATIENCE

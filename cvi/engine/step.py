@@ -31,8 +31,8 @@ class Search(NamedTuple):
 
     trials: Array
     eta: Any  # The next point to try or, when done, the result.
-    rate: Array
-    kl: Array
+    rate: Any
+    kl: Any
     here: Estimate
     there: Estimate
     done: Array

@@ -45,5 +45,5 @@ def work(eqn: JaxprEqn) -> float:
     if name == "dot_general":
         return math.sqrt(math.prod(sizes)) / 4
     if name in ("cholesky", "triangular_solve", "eigh", "lu", "qr", "svd"):
-        return max(sizes) * (shapes[0][-1] / 4 + 10)
+        return max(sizes) * (math.prod(shapes[0][-1:]) / 4 + 10)
     return max(sizes) * PRICES.get(name, 1)

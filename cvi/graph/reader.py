@@ -1,6 +1,6 @@
 """Trace a NumPyro model abstractly, without running or compiling anything."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -52,14 +52,14 @@ def placeholder(site: Site) -> Any:
 
 
 @contextmanager
-def unchecked_parameters() -> Iterator[None]:
+def unchecked_parameters() -> Generator[None]:
     """Skip the check of a distribution's parameters, which runs and compiles eagerly.
 
     Turning validation off instead would change the model: a `log_prob` that it calls
     would no longer be -inf outside the support. `cvi.graph.checks` checks parameters.
     """
     original, skip = Distribution.validate_args, lambda self, strict=True: None
-    Distribution.validate_args = skip  # ty: ignore[invalid-assignment]
+    Distribution.validate_args = skip
     try:
         yield
     finally:

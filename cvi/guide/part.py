@@ -8,7 +8,7 @@ from numpyro.distributions import Distribution
 
 
 class Part(ABC):
-    """The joint distribution of some latents: a registered dataclass of NumPy arrays."""
+    """The distribution of some latents: a registered dataclass of NumPy arrays."""
 
     @property
     @abstractmethod
