@@ -126,7 +126,7 @@ class Search:
         `adjust` may replace the first starting point.
         """
         for attempt in range(most + MAX_ATTEMPTS):
-            q = {b.name: b.start(self.inputs, self.rng, attempt) for b in self.blocks}
+            q = self.start(attempt)
             climb = self.climb(q if attempt else adjust(q))
             (self.failures if climb.failed else self.climbs).append(climb)
             count = len(self.climbs)
@@ -138,6 +138,9 @@ class Search:
                 return
             if self.one_step:
                 return
+
+    def start(self, attempt: int) -> Q:
+        return {b.name: b.start(self.inputs, self.rng, attempt) for b in self.blocks}
 
     def confirmed(self) -> bool:
         best = self.best

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -66,7 +67,12 @@ def unchecked_parameters() -> Generator[None]:
         Distribution.validate_args = original
 
 
-def run(model: Callable[..., Any], arguments: Arguments, value_of: Callable) -> Trace:
+def run(
+    model: Callable[..., Any],
+    arguments: Arguments,
+    value_of: Callable,
+    plates: Callable[[], Messenger] = whole_plates,
+) -> Trace:
     """Record one call of the model, out of sight of the caller's handlers."""
     args, kwargs = arguments
     with (
@@ -75,7 +81,7 @@ def run(model: Callable[..., Any], arguments: Arguments, value_of: Callable) -> 
         handlers.trace() as trace,
         handlers.seed(rng_seed=0),
         handlers.substitute(substitute_fn=value_of),
-        whole_plates(),
+        plates(),
     ):
         model(*args, **kwargs)
     return trace
@@ -90,24 +96,33 @@ class Reading:
     build: Callable[[], Model]
 
 
-def read(model: Callable[..., Any], args: Sequence[Any], kwargs: dict) -> Reading:
-    """Trace a model with its arrays abstract or, if it needs their values, concrete."""
+def read(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict,
+    plates: Callable[..., Messenger] = whole_plates,
+    given: Sequence[Any] = (),
+) -> Reading:
+    """Trace a model with its arrays abstract or, if it needs their values, concrete.
+
+    The handler `plates(*given)` picks each plate's rows; `given` lead the data.
+    """
     arguments, failures = (tuple(args), kwargs), []
     for arrays, merge in splits(arguments):
         try:
-            reading = read_with(model, arrays, merge)
+            reading = read_with(model, arrays, merge, plates, given)
             if may_be_rounded(reading.data):
-                return read_with(with_new_views(model), arrays, merge)
+                return read_with(with_new_views(model), arrays, merge, plates, given)
             return reading
         except Exception as error:
             if not arrays:
                 failures.append((error, merge(arrays)))
     # A plain TypeError or AttributeError may only mean a frame in the wrong form.
-    error, given = min(
+    error, concrete = min(
         failures[:-1], key=lambda pair: type(pair[0]) in (TypeError, AttributeError)
     )
     if isinstance(error, NEEDS_A_VALUE):
-        explain_control_flow(model, given, error)
+        explain_control_flow(model, concrete, error)
     if faults := unusable(model, arguments):
         failure = f"The model failed with {type(error).__name__}: {error}"
         raise ValueError("\n".join([failure, *faults])) from error
@@ -115,9 +130,14 @@ def read(model: Callable[..., Any], args: Sequence[Any], kwargs: dict) -> Readin
 
 
 def read_with(
-    model: Callable[..., Any], arrays: list[Any], merge: Callable[[Any], Arguments]
+    model: Callable[..., Any],
+    arrays: list[Any],
+    merge: Callable[[Any], Arguments],
+    plates: Callable[..., Messenger] = whole_plates,
+    leading: Sequence[Any] = (),
 ) -> Reading:
     """Trace twice: for the shapes of the unknowns, then with them as inputs."""
+    arrays, count = [*leading, *arrays], len(leading)
     layout: dict[str, dict[str, Any]] = {
         "latents": {},
         "factors": {},
@@ -125,8 +145,12 @@ def read_with(
         "subsamples": {},
     }
 
+    def call(arrays: list[Any], value_of: Callable) -> Trace:
+        handler = partial(plates, *arrays[:count])
+        return run(model, merge(arrays[count:]), value_of, handler)
+
     def discover(arrays: list[Any]) -> tuple[dict, dict]:
-        trace = run(model, merge(arrays), placeholder)
+        trace = call(arrays, placeholder)
         latents = {n: s["value"] for n, s in trace.items() if is_latent(s)}
         return latents, {
             n: s["value"] for n, s in trace.items() if s["type"] == "param"
@@ -136,7 +160,7 @@ def read_with(
         def value_of(site: Site) -> Any:
             return unknowns.get(site["name"]) if site["type"] != "plate" else None
 
-        return outputs(run(model, merge(arrays), value_of), layout)
+        return outputs(call(arrays, value_of), layout)
 
     first, (latents, params) = jax.make_jaxpr(discover, return_shape=True)(arrays)
     unknowns = latents | params

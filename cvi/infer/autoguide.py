@@ -11,17 +11,23 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax
+from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide
 
-from cvi.engine.step import init, step
+from cvi.engine.step import State, init, step
+from cvi.graph.arguments import Arguments
+from cvi.graph.batches import read_subsampling
 from cvi.graph.model import Data, Model, Values
 from cvi.graph.reader import read
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
+from cvi.infer.feed import Feed, local_entropy
+from cvi.infer.minibatch import choose_route
 from cvi.infer.optimizer import Natural
-from cvi.infer.program import Program, lookup, prepare
+from cvi.infer.program import Program, lookup
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import PARAMS, Draw, Inputs, Q
+from cvi.plan.batches import local_names
 from cvi.plan.choose import Groups, Plan
 
 QUANTILE_DRAWS = (1000, 40_000)  # The fewest and the most.
@@ -47,10 +53,13 @@ class AutoCVI(AutoGuide):
         self._name = f"{prefix}_cvi"
         self._fitted: tuple[Program, Inputs] | None = None
         self._fingerprint: Hashable = None
+        self._feed: Feed | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         natural: Any = numpyro.param(self._name, partial(self._start, args, kwargs))
         predicting = numpyro.get_mask() is False
+        if self._feed:
+            return self._call_on_batch(self._feed, natural, (args, kwargs), predicting)
         plan, inputs = (
             self._trained(natural) if predicting else self._read(args, kwargs)
         )
@@ -67,6 +76,38 @@ class AutoCVI(AutoGuide):
             numpyro.factor(f"_{self._name}", log_q + carrier)
         return emit(plan.model, values)
 
+    def _call_on_batch(
+        self, feed: Feed, natural: Natural, arguments: Arguments, predicting: bool
+    ) -> dict[str, Array]:
+        first = feed.first.batched.plan.model
+        params = declare_params(first, feed.first.inputs.data)
+        current, params = lax.stop_gradient((natural, params))
+        q = {**current.state.q, PARAMS: params}
+        if predicting:
+            plan, inputs, q = feed.posterior(q)
+            values, _ = draw(plan, inputs, q, numpyro.prng_key())
+            if feed.whole:
+                return emit(plan.model, values)
+            # The model draws the locals of new rows from their prior.
+            local = local_names(plan.model, feed.first.batched.plate)
+            return record(
+                plan.model, {n: x for n, x in values.items() if n not in local}
+            )
+        batched, inputs = minibatch = feed.read(arguments)
+        plan, plate, batch = batched.plan, batched.plate, feed.batch(batched, current)
+        q = feed.complete(plan, batch.plain(inputs), q, plate.batch)
+        values, log_q = draw(plan, batch.plain(inputs), q, numpyro.prng_key())
+        log_q -= (plate.size / plate.batch - 1) * local_entropy(batched, q)
+        if natural.step_size:
+            gradient, elbo = feed.change(minibatch, batch, current, q)
+            carrier = carry(natural, gradient) + 0 * elbo
+        else:
+            carrier = refuse(natural)
+        numpyro.factor(f"_{self._name}", log_q + carrier)
+        with handlers.substitute(data={plate.name: batch.rows}):
+            numpyro.plate(*plate)  # The model takes these rows from the guide's trace.
+        return record(plan.model, values)
+
     def sample_posterior(
         self,
         rng_key: Array,
@@ -76,9 +117,7 @@ class AutoCVI(AutoGuide):
         **kwargs: Any,
     ) -> dict[str, Array]:
         """Draw the latent and deterministic sites of the data that were fitted."""
-        plan, inputs = self._trained(params[self._name], args, kwargs)
-        fitted = {name: params[name] for name in plan.model.params}
-        q = {**params[self._name].state.q, PARAMS: fitted}
+        plan, inputs, q = self._posterior(params, args, kwargs)
         keys = jax.random.split(rng_key, int(np.prod(sample_shape)))
         draws = draw_many(plan, inputs, q, keys)
         return jax.tree.map(lambda x: x.reshape((*sample_shape, *x.shape[1:])), draws)
@@ -89,9 +128,9 @@ class AutoCVI(AutoGuide):
 
     def quantiles(self, params: dict[str, Any], quantiles: Any) -> dict[str, Array]:
         """Estimate each site's quantiles, along a new first axis, from draws."""
-        plan, _ = self._trained(params[self._name])
+        plan, inputs, q = self._posterior(params, (), {})
         count = int(np.clip(QUANTILE_WORK / plan.work, *QUANTILE_DRAWS))
-        draws = self.sample_posterior(jax.random.key(0), params, sample_shape=(count,))
+        draws = draw_many(plan, inputs, q, jax.random.split(jax.random.key(0), count))
         return jax.tree.map(
             lambda x: jnp.quantile(x, jnp.asarray(quantiles), axis=0), draws
         )
@@ -105,14 +144,39 @@ class AutoCVI(AutoGuide):
             )
         with jax.core.eval_context():
             rng = np.random.default_rng(0) if is_traced(key) else generator(key)
-            reading = read(self.model, args, kwargs)
-            self._fingerprint = reading.fingerprint
-            self._fitted = program, inputs = prepare(screen(reading), *self._choices)
-            blocks = program.plan.blocks
-            state = init(blocks, {x.name: x.start(inputs, rng, 0) for x in blocks})
+            state, data = self._plan((args, kwargs), rng)
         clock = jax.random.randint(key, (), 0, 2**20)
-        natural = Natural(state, clock, checksum(inputs.data))
+        natural = Natural(state, clock, checksum(data))
         return jax.tree.map(lambda x: jnp.array(x, float), natural)
+
+    def _plan(self, arguments: Arguments, rng: np.random.Generator) -> tuple[State, Data]:
+        """The first state, and the data that it is bound to, if any."""
+        model, choices = self.model, self._choices
+        plates, reading = read_subsampling(model, *arguments)
+        if not reading:
+            self._feed = Feed.of_stream(model, arguments, choices, plates[0])
+            return self._feed.start(rng), []
+        route = choose_route(model, arguments, screen(reading), plates, choices)
+        self._feed = Feed.of_rows(model, arguments, choices, route, rng)
+        if self._feed:
+            return self._feed.start(rng), []
+        self._fingerprint = reading.fingerprint
+        self._fitted = program, inputs = route.program, route.inputs
+        blocks = program.plan.blocks
+        return init(blocks, {x.name: x.start(inputs, rng, 0) for x in blocks}), inputs.data
+
+    def _posterior(
+        self, params: dict[str, Any], args: tuple, kwargs: dict
+    ) -> tuple[Plan, Inputs, Q]:
+        natural = params[self._name]
+        q = dict(natural.state.q)
+        if self._feed:
+            names = self._feed.first.batched.plan.model.params
+            q[PARAMS] = {name: params[name] for name in names}
+            return self._feed.posterior(q, args, kwargs)
+        plan, inputs = self._trained(natural, args, kwargs)
+        q[PARAMS] = {name: params[name] for name in plan.model.params}
+        return plan, inputs, q
 
     def _setup(self) -> tuple[Program, Inputs]:
         if self._fitted is None:
@@ -266,7 +330,7 @@ def declare_params(model: Model, data: Data) -> dict[str, Any]:
 
 def emit(model: Model, values: Values) -> dict[str, Array]:
     """Record each latent, or those of its rows that a subsampled plate picks."""
-    picks, result = {}, {}
+    picks, picked = {}, {}
     for name, value in values.items():
         factor = model.factors[name]
         for frame in factor.plates:
@@ -277,7 +341,14 @@ def emit(model: Model, values: Values) -> dict[str, Array]:
                     ]:
                         pass
                 value = jnp.take(value, picks[frame.name], frame.dim - factor.event_dim)
-        result[name] = numpyro.sample(
-            name, dist.Delta(value, event_dim=factor.event_dim)
+        picked[name] = value
+    return record(model, picked)
+
+
+def record(model: Model, values: Values) -> dict[str, Array]:
+    return {
+        name: numpyro.sample(
+            name, dist.Delta(x, event_dim=model.factors[name].event_dim)
         )
-    return result
+        for name, x in values.items()
+    }

@@ -16,6 +16,7 @@ from cvi.messages.block import PARAMS, Q
 from cvi.messages.field import FIELD
 from cvi.messages.joint import OUTER
 from cvi.plan.choose import Plan
+from cvi.plan.table import Table
 from cvi.results.fit import Fit, History, Source
 from cvi.results.verdict import Course, judge
 
@@ -25,7 +26,9 @@ RIDGE = 1e8  # A ratio of length to width that only rounding holds in check.
 RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
 
 
-def conclude(program: Program, search: Search, source: Source) -> Fit:
+def conclude(
+    program: Program, search: Search, source: Source, notes: tuple[str, ...]
+) -> Fit:
     plan, best, rng = program.plan, search.best, search.rng
     q, parts, evidence = best.state.q, [], []
     improper = runaway(plan, q)
@@ -49,7 +52,7 @@ def conclude(program: Program, search: Search, source: Source) -> Fit:
         float(sum(shares.values())),
         best.converged,
         judge(course(search, improper), evidence),
-        plan.table(search.inputs),
+        plan.table(search.inputs) + Table((), (), notes),
         history(search),
         source,
         flatten(best.state.q),

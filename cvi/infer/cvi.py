@@ -12,14 +12,23 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from cvi.engine.compile import CHEAP
+from cvi.engine.passes import BatchSearch
 from cvi.engine.run import Climb, Search
 from cvi.engine.scout import scout
+from cvi.graph.batches import read_subsampling
 from cvi.graph.diagnose import diagnose
-from cvi.graph.reader import Reading, read
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.conclude import conclude
-from cvi.infer.program import Program, prepare, warm_up
+from cvi.infer.minibatch import (
+    Choices,
+    Minibatch,
+    Route,
+    choose_route,
+    compile_passes,
+    refuse_stream,
+)
+from cvi.infer.program import Program, warm_up
 from cvi.infer.resume import restore
 from cvi.messages.block import Inputs
 from cvi.plan.choose import Groups
@@ -40,7 +49,7 @@ class CVI:
         families: Exponential families to use for some latents, by site name.
         blocks: Groups of latents to fit as independent blocks.
         step_size: The largest step, in (0, 1]. Steps shrink below it as they need to.
-        max_steps: The most steps that each start may take.
+        max_steps: The most steps that each start may take; with batches, passes.
         num_starts: The number of starts. By default one where the optimum is unique,
             otherwise several, and more if they disagree.
         init: An earlier fit of this model, from which the first start goes on.
@@ -68,38 +77,42 @@ class CVI:
         """Fit the model called with `*args` and `**kwargs`, in float64."""
         rng = generator(rng_key)
         with jax.enable_x64(True):
-            reading = screen(read(self.model, args, kwargs))
-            fit = self._fit(reading, (args, kwargs), rng, use_field=True)
+            route = router(
+                self.model, (args, kwargs), (self.families or {}, self.blocks)
+            )
+            fit = self._fit(route, (args, kwargs), rng, use_field=True)
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
         return fit
 
     def _fit(
         self,
-        reading: Reading,
+        route: Callable[[bool], Route],
         arguments: Any,
         rng: np.random.Generator,
         use_field: bool,
     ) -> Fit:
-        program, inputs = prepare(reading, self.families or {}, self.blocks, use_field)
+        program, inputs, minibatch, notes = route(use_field)
         plan, field = program.plan, program.plan.joint.field
-        search = self._search(program, inputs, rng)
+        search = self._search(program, inputs, minibatch, rng)
         if not search.climbs:
             fault, share = diagnose(plan.model, inputs.data, rng)
             if field and share < 1:
-                return self._fit(reading, arguments, rng, use_field=False)
+                return self._fit(route, arguments, rng, use_field=False)
             raise ValueError(fault or NO_START.format(list(plan.model.latents)))
         source = Source(self.model, arguments, plan.model, inputs.data)
-        fit = conclude(program, search, source)
+        fit = conclude(program, search, source, notes)
         fragile = field and not all(x.predictor.log_concave for x in field.likelihoods)
         if fragile and rank(fit) > 1 and field.packing.size <= RETRY_SIZE:
-            return min(
-                fit, self._fit(reading, arguments, rng, use_field=False), key=rank
-            )
+            return min(fit, self._fit(route, arguments, rng, use_field=False), key=rank)
         return fit
 
     def _search(
-        self, program: Program, inputs: Inputs, rng: np.random.Generator
+        self,
+        program: Program,
+        inputs: Inputs,
+        minibatch: Minibatch | None,
+        rng: np.random.Generator,
     ) -> Search:
         plan, step_size = program.plan, float(self.step_size or 1)
         one_step = plan.exact and not plan.model.params and step_size == 1
@@ -112,7 +125,13 @@ class CVI:
                 bar.set_postfix_str(text, refresh=False)
                 bar.update()
 
-            search = Search(
+            kind: Callable[..., Search] = Search
+            if minibatch:
+                passes = compile_passes(minibatch.batched, plan)
+                kind = partial(
+                    BatchSearch, passes=passes, batch_inputs=minibatch.inputs
+                )
+            search = kind(
                 program.blocks,
                 program.step,
                 inputs,
@@ -122,7 +141,8 @@ class CVI:
                 one_step,
                 report,
             )
-            warm_up(program, search)
+            if not minibatch:
+                warm_up(program, search)
             search.run(
                 starts, most, partial(restore, self.init._resume if self.init else {})
             )
@@ -140,8 +160,18 @@ NO_START = (
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
     with jax.enable_x64(True):
-        program, inputs = prepare(screen(read(model, args, kwargs)), {}, None)
-        return program.plan.table(inputs)
+        program, inputs, _, notes = router(model, (args, kwargs), ({}, None))(True)
+        return program.plan.table(inputs) + Table((), (), notes)
+
+
+def router(
+    model: Callable[..., Any], arguments: Any, choices: Choices
+) -> Callable[[bool], Route]:
+    """Read a model once, to be planned with a field or without."""
+    plates, whole = read_subsampling(model, *arguments)
+    if not whole:
+        raise refuse_stream(plates[0])
+    return partial(choose_route, model, arguments, screen(whole), plates, choices)
 
 
 def rank(fit: Fit) -> int:

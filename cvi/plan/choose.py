@@ -55,12 +55,14 @@ class Plan:
         rows = [factor.log_prob for factor in self.model.factors.values()]
         return max(cost(rows).work, self.joint.cost.work)
 
+    def centring(self) -> dict[str, Any]:
+        """The layout that a search begins with, less the field's structure."""
+        shapes = {name: self.model.latents[name].shape for name in self.joint.effects}
+        return {OUTER: {n: Pseudo(np.zeros(s), np.ones(s)) for n, s in shapes.items()}}
+
     def inputs(self, data: Data) -> Inputs | None:
         """Pair data with the field's structure; None if the field is too costly."""
-        shapes = {name: self.model.latents[name].shape for name in self.joint.effects}
-        layout = {
-            OUTER: {n: Pseudo(np.zeros(s), np.ones(s)) for n, s in shapes.items()}
-        }
+        layout = self.centring()
         if not self.find_structure:
             return Inputs(data, layout)
         structure = self.find_structure(data)

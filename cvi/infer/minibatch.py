@@ -1,0 +1,144 @@
+"""Decide whether a model is fitted by batches, and plan it if so."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvi.engine.passes import Passes
+from cvi.graph.arguments import Arguments
+from cvi.graph.batches import Plate, read_batch
+from cvi.graph.reader import Reading
+from cvi.graph.screen import screen
+from cvi.infer.program import KEPT, Program, lookup, prepare
+from cvi.messages.block import Inputs
+from cvi.messages.family_block import FamilyBlock
+from cvi.plan.batches import (
+    Batched,
+    is_conditional,
+    is_mergeable,
+    local_blocks,
+    obstacle,
+    pooled,
+)
+from cvi.plan.choose import Groups, Plan
+
+Choices = tuple[Mapping[str, Any], Groups]
+
+
+class Minibatch(NamedTuple):
+    """A plan on one batch, with its inputs."""
+
+    batched: Batched
+    inputs: Inputs
+
+
+class Route(NamedTuple):
+    """How a model is fitted when all its rows are at hand."""
+
+    program: Program  # Of all rows.
+    inputs: Inputs
+    minibatch: Minibatch | None
+    notes: tuple[str, ...]  # For the plan's table.
+
+
+def choose_route(
+    model: Callable[..., Any],
+    arguments: Arguments,
+    whole: Reading,
+    plates: tuple[Plate, ...],
+    choices: Choices,
+    use_field: bool = True,
+) -> Route:
+    """Take batches where their average is the fit of all rows, or else say why not."""
+    program, inputs = prepare(whole, *choices, use_field)
+    if not plates:
+        return Route(program, inputs, None, ())
+    plate, merged = plates[0], (program, inputs)
+    if is_conditional(program.plan) and is_mergeable(program.plan):
+        merged = prepare(whole, *choices, use_field=False)
+    plan = merged[0].plan
+    reason = whole_obstacle(plan, plates, whole) or obstacle(plan, plate)
+    if not reason:
+        reading = batch_reading(model, arguments, plate)
+        fielded = bool(plan.joint.field)
+        found = plan_batch(reading, plate, choices, fielded) if reading else None
+        if found and globals_of(found.batched.plan, plate) == globals_of(plan, plate):
+            return Route(*merged, found, (found.batched.note,))
+        reason = "one batch does not give the same blocks as all rows"
+    note = f"Each step reads every row, despite subsample_size: {reason}."
+    return Route(program, inputs, None, (note,))
+
+
+def whole_obstacle(plan: Plan, plates: tuple[Plate, ...], whole: Reading) -> str | None:
+    if len(plates) > 1:
+        return "more than one plate is subsampled"
+    if plan.model.params:
+        return "the model has param sites"
+    if plan.joint.effects:
+        return f"the hierarchy in {plan.joint.effects[0]!r} is fitted from all rows"
+    if any(np.isnan(np.asarray(x)).any() for x in whole.data if x.dtype.kind == "f"):
+        return "the data have missing values"
+    return None
+
+
+def batch_reading(
+    model: Callable[..., Any], arguments: Arguments, plate: Plate
+) -> Reading | None:
+    """None if the model runs only with all rows, as when it ignores the indices."""
+    try:
+        reading = read_batch(model, *arguments, plate)
+    except (TypeError, ValueError):
+        return None
+    return screen(reading)
+
+
+def plan_batch(
+    reading: Reading, plate: Plate, choices: Choices, use_field: bool
+) -> Minibatch:
+    plan = lookup(reading, *choices, use_field).plan
+    return Minibatch(split(plan, plate), Inputs(reading.data, plan.centring()))
+
+
+@lru_cache(maxsize=KEPT)
+def split(plan: Plan, plate: Plate) -> Batched:
+    return Batched(plate, pooled(plan))
+
+
+@lru_cache(maxsize=KEPT)
+def compile_passes(batched: Batched, whole: Plan) -> Passes:
+    return Passes(batched, whole)
+
+
+def globals_of(plan: Plan, plate: Plate) -> tuple:
+    """What the global blocks hold, for comparing two plans."""
+    local, joint = local_blocks(plan, plate), plan.joint
+    blocks = [
+        (b.name, b.form if isinstance(b, FamilyBlock) and b not in local else None)
+        for b in plan.blocks
+    ]
+    return blocks, joint.outer.shapes, joint.field and joint.field.packing.shapes
+
+
+def plan_stream(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
+    """Plan from one batch, where there is no fit of all rows to fall back on."""
+    found = plan_batch(reading, plate, choices, use_field=True)
+    if is_conditional(found.batched.plan):
+        found = plan_batch(reading, plate, choices, use_field=False)
+    if reason := obstacle(found.batched.plan, plate):
+        raise ValueError(
+            f"AutoCVI cannot fit a stream in plate {plate.name!r}: {reason}. "
+            "Pass all rows and index them by the plate, or give the local latents "
+            "conjugate families with families=."
+        )
+    return found
+
+
+def refuse_stream(plate: Plate) -> ValueError:
+    return ValueError(
+        f"Plate {plate.name!r} has {plate.size:,} rows, but the arguments hold one "
+        f"batch of {plate.batch:,}. Pass all rows and index them by the plate (`with "
+        "numpyro.plate(...) as rows:` and `y[rows]`), or feed the batches to "
+        "SVI(model, cvi.AutoCVI(model), cvi.NaturalGradient(), Trace_ELBO()).update."
+    )

@@ -1,0 +1,99 @@
+"""Split a plan on one batch into global blocks, which average, and local ones."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from cvi.graph.batches import Plate
+from cvi.graph.model import Model
+from cvi.messages.block import Block
+from cvi.messages.family_block import FamilyBlock
+from cvi.messages.joint import FieldBlock
+from cvi.messages.pooled import PooledBlock
+from cvi.plan.choose import Plan
+
+MAX_POOLED = 1000  # The latents of a field that is refactorised at every batch.
+MAX_MERGED = 100  # Of a field and its outer latents, to be fitted as one Gaussian.
+
+
+@dataclass(frozen=True, eq=False)
+class Batched:
+    plate: Plate
+    plan: Plan  # Of one batch, and `pooled`.
+
+    @cached_property
+    def locals(self) -> tuple[FamilyBlock, ...]:
+        return local_blocks(self.plan, self.plate)
+
+    @cached_property
+    def globals(self) -> tuple[Block, ...]:
+        return tuple(block for block in self.plan.blocks if block not in self.locals)
+
+    @property
+    def exact(self) -> bool:
+        """Whether messages do not depend on q, so that none is ever out of date."""
+        return self.plan.exact and not self.plan.model.params
+
+    @property
+    def note(self) -> str:
+        name, size, batch = self.plate
+        note = f"Each step reads {batch:,} of the {size:,} rows of plate {name!r}."
+        if self.locals:
+            names = ", ".join(block.name for block in self.locals)
+            note += f" {names}: refitted in each batch, and for every row at the end."
+        return note
+
+
+@lru_cache(maxsize=16)
+def pooled(plan: Plan) -> Plan:
+    """The plan with its field held as one Gaussian rather than by row."""
+
+    def swap(block: Block) -> Block:
+        if not isinstance(block, FieldBlock):
+            return block
+        many = tuple(replace(x, repeated=True) for x in block.field.likelihoods)
+        return PooledBlock(replace(block.field, likelihoods=many))
+
+    return replace(plan, blocks=tuple(map(swap, plan.blocks)))
+
+
+def local_names(model: Model, plate: Plate) -> list[str]:
+    return [name for name in model.latents if plate.holds(model.factors[name])]
+
+
+def local_blocks(plan: Plan, plate: Plate) -> tuple[FamilyBlock, ...]:
+    names = set(local_names(plan.model, plate))
+    blocks = plan.factorised.blocks if plan.factorised else ()
+    return tuple(b for b in blocks if names.intersection(b.sites or (b.latent,)))
+
+
+def is_conditional(plan: Plan) -> bool:
+    return bool(plan.joint.field and plan.joint.outer.size)
+
+
+def is_mergeable(plan: Plan) -> bool:
+    """Whether a field may join its outer latents: few, and forming no hierarchy."""
+    outer, field = plan.joint.outer, plan.joint.field
+    if not field or field.packing.size + outer.size > MAX_MERGED:
+        return False
+    nodes = [f.terms["residual"] if f.observed else f.log_prob for f in field.gaussian]
+    nodes += [likelihood.predictor.node for likelihood in field.likelihoods]
+    return all(node.unknowns.isdisjoint(outer.names) for node in nodes)
+
+
+def obstacle(plan: Plan, plate: Plate) -> str | None:
+    """Why a plan's messages cannot be averaged over batches, if they cannot."""
+    names, field = local_names(plan.model, plate), plan.joint.field
+    if joined := [name for name in names if name in plan.joint.sites]:
+        return f"{joined[0]!r} has a latent for each row, and q keeps their dependences"
+    for block in local_blocks(plan, plate):
+        if not set(block.sites) <= set(names):
+            return f"{block.name} joins local latents to global ones"
+        if block.stochastic:
+            return f"the local block {block.name} needs Monte Carlo messages"
+    if len(names) == len(plan.model.latents):
+        return "every latent is local"
+    if is_conditional(plan):
+        return "the field is conditional on outer latents, and is solved from all rows"
+    if field and field.packing.size > MAX_POOLED:
+        return f"the field has more than {MAX_POOLED:,} latents"
+    return None
