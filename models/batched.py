@@ -15,10 +15,14 @@ def logistic(x: Array, y: Array, batch: int | None = None) -> None:
         sample("y", dist.Bernoulli(logits=x[rows] @ w), obs=y[rows])
 
 
-def lda(words: Array, num_topics: int, num_words: int, batch: int | None = None) -> None:
+def lda(
+    words: Array, num_topics: int, num_words: int, batch: int | None = None
+) -> None:
     """`lda.lda`."""
     with plate("topics", num_topics):
-        phi = jnp.asarray(sample("phi", dist.Dirichlet(jnp.full(num_words, WORD_PRIOR))))
+        phi = jnp.asarray(
+            sample("phi", dist.Dirichlet(jnp.full(num_words, WORD_PRIOR)))
+        )
     with plate("documents", len(words), batch, dim=-2) as rows:
         theta = sample("theta", dist.Dirichlet(jnp.full(num_topics, TOPIC_PRIOR)))
         with plate("positions", words.shape[1], dim=-1):

@@ -16,8 +16,8 @@ from cvi.engine.batch_step import (
     batch_step,
     local_starts,
     move,
-    stalls,
     settle,
+    stalls,
     start,
     take,
 )
@@ -123,7 +123,8 @@ class BatchSearch(Search):
         return start(batched, inputs._replace(data=data), self.rng, attempt)
 
     def climb(self, q: Q) -> Climb:
-        climb = Climb(init((), q))
+        blocks = self.passes.batched.globals
+        climb = Climb(init((), {block.name: q[block.name] for block in blocks}))
         try:
             self.average(climb)
         except KeyboardInterrupt:

@@ -149,7 +149,9 @@ class AutoCVI(AutoGuide):
         natural = Natural(state, clock, checksum(data))
         return jax.tree.map(lambda x: jnp.array(x, float), natural)
 
-    def _plan(self, arguments: Arguments, rng: np.random.Generator) -> tuple[State, Data]:
+    def _plan(
+        self, arguments: Arguments, rng: np.random.Generator
+    ) -> tuple[State, Data]:
         """The first state, and the data that it is bound to, if any."""
         model, choices = self.model, self._choices
         plates, reading = read_subsampling(model, *arguments)
@@ -163,7 +165,9 @@ class AutoCVI(AutoGuide):
         self._fingerprint = reading.fingerprint
         self._fitted = program, inputs = route.program, route.inputs
         blocks = program.plan.blocks
-        return init(blocks, {x.name: x.start(inputs, rng, 0) for x in blocks}), inputs.data
+        return init(
+            blocks, {x.name: x.start(inputs, rng, 0) for x in blocks}
+        ), inputs.data
 
     def _posterior(
         self, params: dict[str, Any], args: tuple, kwargs: dict
@@ -345,7 +349,7 @@ def emit(model: Model, values: Values) -> dict[str, Array]:
     return record(model, picked)
 
 
-def record(model: Model, values: Values) -> dict[str, Array]:
+def record(model: Model, values: Values) -> dict[str, Any]:
     return {
         name: numpyro.sample(
             name, dist.Delta(x, event_dim=model.factors[name].event_dim)

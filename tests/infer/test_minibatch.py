@@ -113,7 +113,7 @@ def streamed_mixture(y):
 
 
 def mixture_data():
-    """Clusters so far apart that the posterior given the true labels is the posterior."""
+    """Clusters so far apart that the labels are certain."""
     rng = np.random.default_rng(2)
     labels = rng.random(2000) < 0.3
     y = 20 + 12 * labels + rng.normal(size=2000)
@@ -201,7 +201,7 @@ def test_a_stream_refuses_locals_that_it_cannot_fit():
         with plate("row", 100, len(y)):
             sample("y", dist.Normal(sample("z", dist.Normal(0, scale)), 1), obs=y)
 
-    with pytest.raises(ValueError, match="cannot fit a stream.*'z'"):
+    with pytest.raises(ValueError, match=r"cannot fit a stream.*'z'"):
         make_svi(model)[1].init(KEY, np.ones(5))
 
 
