@@ -154,6 +154,7 @@ def test_conjugate_batches_give_the_exact_posterior():
     np.testing.assert_allclose([rate.mean, rate.variance**0.5], gamma_moments(), 1e-6)
 
 
+@pytest.mark.slow
 def test_one_pass_of_svi_is_exact_and_shares_its_rows_with_the_model():
     guide, svi = make_svi(counts)
     params = svi.run(KEY, 11, COUNTS, 10, progress_bar=False).params
@@ -165,7 +166,9 @@ def test_one_pass_of_svi_is_exact_and_shares_its_rows_with_the_model():
     assert len(set(rows.tolist())) == 10
 
 
-@pytest.mark.parametrize("size, shapes", [(1, 1), (10, 2)])
+@pytest.mark.parametrize(
+    "size, shapes", [pytest.param(1, 1, marks=pytest.mark.slow), (10, 2)]
+)
 def test_a_stream_gives_the_posterior_of_all_its_batches(size, shapes):
     ordered = np.sort(COUNTS)  # The last batch is far from typical, and may be short.
     batches = [(ordered[i : i + size],) for i in range(0, len(ordered), size)]
@@ -174,6 +177,7 @@ def test_a_stream_gives_the_posterior_of_all_its_batches(size, shapes):
     assert_moments(draws(guide, params)["rate"], *gamma_moments())
 
 
+@pytest.mark.slow
 def test_a_streamed_logistic_regression_compiles_once():
     def model(x, y=None):
         w = sample("w", dist.Normal(0, 5).expand([3]).to_event(1))
