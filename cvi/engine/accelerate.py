@@ -109,9 +109,12 @@ class Pace:
 @partial(jax.jit, static_argnums=0)
 def overshoot(families: tuple[Family, ...], now: Any, before: Any, beta: float) -> list:
     """Carry on from `before` past `now`, where that stays well in the domain."""
+
+    def onward(family: Family, x: Any, y: Any) -> Any:
+        inside = family.contains(x + 2 * beta * (x - y))
+        return jnp.where(inside[..., None], x + beta * (x - y), x)
+
     return [
-        jnp.where(
-            family.contains(x + 2 * beta * (x - y))[..., None], x + beta * (x - y), x
-        )
+        jax.tree.map(partial(onward, family), x, y)
         for family, x, y in zip(families, now, before, strict=True)
     ]

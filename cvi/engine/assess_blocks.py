@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from cvi.devices.sharded import fetch
 from cvi.engine.weights import Evidence, weigh
 from cvi.families.host import draw_members
 from cvi.graph.cost import cost
@@ -53,7 +54,7 @@ def assess(
         return Evidence(sites, math.inf, 0.0, reweighted=False, cut=cut)
     tempered, probabilities = jax.device_get(test.prepare(q))
     draws = {b.latent: test.propose(b, tempered[b.latent], rng) for b in test.drawn}
-    found = jax.device_get(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, draws))
+    found = fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, draws))
     truth = weigh(found.log_p - found.log_proposal)
     fitted = weigh(found.log_q - found.log_proposal)
     gaps = [

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cvi.devices.sharded import fetch
 from cvi.engine.accelerate import Pace
 from cvi.engine.compile import jit
 from cvi.engine.step import Info, State, init, step
@@ -99,8 +100,12 @@ class Search:
         return max(finished, key=lambda climb: climb.elbo, default=top)
 
     def separation(self, a: Climb, b: Climb) -> float:
-        p, q = jax.device_get((a.state.q, b.state.q))
-        return max(x.separation(p[x.name], q[x.name]) for x in self.blocks)
+        gaps = (
+            x.separation(*fetch((a.state.q[x.name], b.state.q[x.name])))
+            for x in self.blocks
+            if x.tells_starts_apart
+        )
+        return max(gaps, default=0.0)
 
     def tie(self, a: Climb, b: Climb) -> bool:
         """Whether two starts are equally high, as they are if only labels differ."""

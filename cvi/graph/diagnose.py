@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from cvi.devices.sharded import fetch
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.supports import same_support
@@ -35,7 +36,7 @@ def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, f
     check = jax.jit(lambda data, *point: faults(model, data, *point))
     found: Counter[tuple[str, str, str]] = Counter()
     for _ in range(POINTS):
-        flags = jax.device_get(check(data, *random_point(model, rng)))
+        flags = fetch(check(data, *random_point(model, rng)))
         found.update(islice(raised(model, flags), 1))
     if not found:
         return "", 0.0
@@ -77,7 +78,7 @@ def points(
 
     rng = np.random.default_rng(0)
     for _ in range(count):
-        yield jax.device_get(at(data, *random_point(model, rng)))
+        yield fetch(at(data, *random_point(model, rng)))
 
 
 def with_params(model: Model, data: Data, values: Values) -> dict[str, Any]:

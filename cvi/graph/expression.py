@@ -4,11 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from cvi.devices.evenly import gather_evenly
 
 _clock = itertools.count()
 
@@ -52,7 +55,10 @@ class Equation:
         primitive = self.source.primitive
         if self.name == "custom_vjp_call":  # Its Python rules may index by a tracer.
             values = tuple(map(jnp.asarray, values))
-        result = primitive.bind(*values, **primitive.get_bind_params(self.params))
+        bind = partial(primitive.bind, **primitive.get_bind_params(self.params))
+        if self.name == "gather":
+            return [gather_evenly(bind, self.params["dimension_numbers"], *values)]
+        result = bind(*values)
         return result if primitive.multiple_results else [result]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cvi.devices.sharded import fetch, unpack
 from cvi.graph.expression import Equation, Node, ancestry, evaluate
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -89,11 +90,13 @@ def compute(wanted: Sequence[Node], known: Mapping[Node, Any]) -> list[np.ndarra
                 result = np.asarray(result, node.aval.dtype)
                 values[node] = np.broadcast_to(result, node.shape)
     if rest := tuple(node for node in wanted if not ready(node)):
-        results = compiled(rest, tuple(known))(*known.values())
+        results = fetch(compiled(rest, tuple(known))(*known.values()))
         values.update(zip(rest, results, strict=True))
     return [read(node) for node in wanted]
 
 
 @lru_cache(maxsize=32)
 def compiled(wanted: tuple[Node, ...], inputs: tuple[Node, ...]) -> Callable[..., Any]:
-    return jax.jit(lambda *xs: evaluate(wanted, dict(zip(inputs, xs, strict=True))))
+    return jax.jit(
+        lambda *xs: evaluate(wanted, dict(zip(inputs, map(unpack, xs), strict=True)))
+    )

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cvi.devices.sharded import is_sharded
 from cvi.graph import host
 from cvi.graph.diagnose import CAUSES, points
 from cvi.graph.expression import Node, ancestry, apply, derive
@@ -42,6 +43,8 @@ def gaps(model: Model, data: Data) -> tuple[int, ...]:
 
 
 def has_nan(x: Any) -> bool:
+    if is_sharded(x):
+        return bool(jnp.isnan(x.padded).any())
     return jnp.issubdtype(x.dtype, jnp.floating) and bool(np.isnan(np.asarray(x)).any())
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import biject_to
 
+from cvi.devices.sharded import unpack
 from cvi.graph.expression import Node, evaluate
 
 Data = Sequence[Any]  # The arrays that a model reads, in the order of `Model.data`.
@@ -93,7 +94,7 @@ class Model:
 
     def known(self, data: Data, values: Values) -> dict[Node, Any]:
         """Pair the input nodes with their values."""
-        known = dict(zip(self.data, data, strict=True))
+        known = dict(zip(self.data, map(unpack, data), strict=True))
         for name, value in values.items():
             site = self.latents.get(name)
             nodes = site.node if site else self.params[name].nodes

@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 import jax
 import numpy as np
 
+from cvi.devices.sharded import is_sharded
 from cvi.graph import missing
 from cvi.graph.checks import check_indices, check_values
 from cvi.graph.model import Model
@@ -28,7 +29,9 @@ def screen(reading: Reading) -> Reading:
         if missing.is_faithful(model, filled, views):
             key, model = (key, places), filled
     check_indices(model, views)
-    return Reading(jax.device_put(views, may_alias=False), key, lambda: model)
+    if not any(map(is_sharded, views)):
+        views = jax.device_put(views, may_alias=False)
+    return Reading(views, key, lambda: model)
 
 
 def built(key: Hashable, build: Callable[[], Model]) -> Model:

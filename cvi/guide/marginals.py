@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.distributions import biject_to, constraints
 from scipy.special import expit
 
+from cvi.devices.sharded import fetch
 from cvi.engine.assess_blocks import assess
 from cvi.engine.weights import Evidence
 from cvi.families import Family
@@ -162,7 +163,7 @@ def bounded(
     ends = {s: bounds_of(model.latents[s].support) or (None, None) for s in block.sites}
     nodes = [{s: x[i] for s, x in ends.items() if x[i] is not None} for i in (0, 1)]
     find = jax.jit(lambda data, params: evaluate_bounds(model, nodes, data, params))
-    lower, upper = jax.device_get(find(inputs.data, q.get(PARAMS, {})))
+    lower, upper = fetch(find(inputs.data, q.get(PARAMS, {})))
     return Bounded(free, lower, upper, tuple(block.sites.items()))
 
 
@@ -196,4 +197,4 @@ def particles(
 
     mapped = jax.jit(jax.vmap(constrain, (None, None, 0, 0)))
     found = mapped(inputs.data, dict(q.get(PARAMS, {})), free, values)
-    return Particles(np.full(count, 1 / count), jax.device_get(found))
+    return Particles(np.full(count, 1 / count), fetch(found))

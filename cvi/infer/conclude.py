@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from cvi.devices.sharded import fetch
 from cvi.engine.reweight import MAX_ROUNDS, Sample
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.engine.scout import plateaus
@@ -33,7 +34,7 @@ def conclude(program: Program, search: Search, source: Source) -> Fit:
     shares = dict(zip(names, best.settled_shares, strict=True))
     if plan.factorised:
         found, item = marginals.conclude(
-            plan.model, plan.factorised, search.inputs, q, rng
+            plan.model, plan.factorised, search.inputs, fetch(q), rng
         )
         parts += found
         evidence += [item] if item else []
@@ -52,7 +53,7 @@ def conclude(program: Program, search: Search, source: Source) -> Fit:
         plan.table(search.inputs),
         history(search),
         source,
-        flatten(best.state.q),
+        flatten(fetch(best.state.q)),
     )
 
 

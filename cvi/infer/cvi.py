@@ -1,7 +1,7 @@
 """The main entry point."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -9,16 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from cvi.devices.sharded import line
 from cvi.engine.compile import CHEAP
 from cvi.engine.run import Climb, Search
 from cvi.engine.scout import scout
+from cvi.graph.arguments import Arguments
 from cvi.graph.diagnose import diagnose
 from cvi.graph.reader import Reading, read
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.conclude import conclude
+from cvi.infer.mesh import MakeSource, read_on_mesh
 from cvi.infer.program import Program, prepare, warm_up
 from cvi.infer.resume import restore
 from cvi.messages.block import Inputs
@@ -44,6 +48,10 @@ class CVI:
         num_starts: The number of starts. By default one where the optimum is unique,
             otherwise several, and more if they disagree.
         init: An earlier fit of this model, from which the first start goes on.
+        mesh: A `jax.sharding.Mesh` over all of whose devices to shard the rows. If it
+            spans processes, each passes only its own rows.
+        rows: The arguments that hold a process's own rows. By default, the arrays that
+            differ between the processes of the mesh.
         progress_bar: Whether to show progress.
     """
 
@@ -55,6 +63,8 @@ class CVI:
     max_steps: int = 1000
     num_starts: int | None = None
     init: Fit | None = None
+    mesh: Mesh | None = None
+    rows: Collection[str] | None = None
     progress_bar: bool = True
 
     def __post_init__(self) -> None:
@@ -63,21 +73,35 @@ class CVI:
         for name in ("max_steps", "num_starts"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
+        if not isinstance(self.mesh, Mesh | None):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, not {self.mesh!r}.")
+        if self.rows is not None and (self.mesh is None or isinstance(self.rows, str)):
+            raise ValueError("rows= needs mesh=, and takes names such as ('x', 'y').")
 
     def run(self, rng_key: Array, *args: Any, **kwargs: Any) -> Fit:
         """Fit the model called with `*args` and `**kwargs`, in float64."""
         rng = generator(rng_key)
         with jax.enable_x64(True):
-            reading = screen(read(self.model, args, kwargs))
-            fit = self._fit(reading, (args, kwargs), rng, use_field=True)
+            reading, source = self._read((args, kwargs), rng)
+            fit = self._fit(screen(reading), source, rng, use_field=True)
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
         return fit
 
+    def _read(
+        self, arguments: Arguments, rng: np.random.Generator
+    ) -> tuple[Reading, MakeSource]:
+        if self.mesh is None:
+            return read(self.model, *arguments), partial(Source, self.model, arguments)
+        settings = [rng.bit_generator.state, self.blocks, sorted(self.families or ())]
+        settings += [self.step_size, self.max_steps, self.num_starts]
+        settings += jax.tree.leaves(self.init and self.init._resume)
+        return read_on_mesh(self.model, arguments, line(self.mesh), self.rows, settings)
+
     def _fit(
         self,
         reading: Reading,
-        arguments: Any,
+        source: MakeSource,
         rng: np.random.Generator,
         use_field: bool,
     ) -> Fit:
@@ -87,15 +111,12 @@ class CVI:
         if not search.climbs:
             fault, share = diagnose(plan.model, inputs.data, rng)
             if field and share < 1:
-                return self._fit(reading, arguments, rng, use_field=False)
+                return self._fit(reading, source, rng, use_field=False)
             raise ValueError(fault or NO_START.format(list(plan.model.latents)))
-        source = Source(self.model, arguments, plan.model, inputs.data)
-        fit = conclude(program, search, source)
+        fit = conclude(program, search, source(plan.model, inputs.data))
         fragile = field and not all(x.predictor.log_concave for x in field.likelihoods)
         if fragile and rank(fit) > 1 and field.packing.size <= RETRY_SIZE:
-            return min(
-                fit, self._fit(reading, arguments, rng, use_field=False), key=rank
-            )
+            return min(fit, self._fit(reading, source, rng, use_field=False), key=rank)
         return fit
 
     def _search(

@@ -3,14 +3,18 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
+from jax.sharding import Mesh
 
+from cvi.devices.sharded import is_sharded
 from cvi.engine.compile import precompile
 from cvi.engine.reweight import Sample, compile_probe
 from cvi.engine.run import Search, Step, compile_step
+from cvi.engine.spread import SpreadStep, spread_probe
 from cvi.engine.step import init
 from cvi.graph.reader import Reading
 from cvi.messages.block import Block, Inputs
@@ -55,6 +59,14 @@ def lookup(
     return program
 
 
+@lru_cache(maxsize=KEPT)
+def spread(program: Program, mesh: Mesh, rows: int) -> Program:
+    step = SpreadStep(program.step, mesh, rows)
+    program = replace(program, step=step, probe=spread_probe(program.probe, mesh, rows))
+    warm.add(program)  # Its step and probe compile when they are first called.
+    return program
+
+
 def prepare(
     reading: Reading,
     families: Mapping[str, Any],
@@ -64,6 +76,8 @@ def prepare(
     """Plan a model, without its field if the data make that too costly."""
     program = lookup(reading, families, groups, use_field)
     if inputs := program.plan.inputs(reading.data):
+        if rows := next(filter(is_sharded, inputs.data), None):
+            program = spread(program, rows.mesh, rows.length)
         return program, inputs
     return prepare(reading, families, groups, use_field=False)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from cvi.devices.evenly import device_count
 from cvi.linalg.interface import Factor, Structure, Term
 from cvi.linalg.rows import Rows, gather, scatter, spread, take, total
 
@@ -96,7 +97,8 @@ def dense_gram(dense: jax.Array, weight: jax.Array | None) -> jax.Array:
     """Dᵀ diag(w) D, or Dᵀ D."""
     if weight is None:
         return jnp.tensordot(dense, dense, (0, 0))
-    if len(dense) > _CHUNK and dense.size > _LARGE:
+    # A loop over chunks of sharded rows would bring them all to every device.
+    if len(dense) > _CHUNK and dense.size > _LARGE and device_count(dense) == 1:
         return _chunked_gram(dense, weight)
     return _weighted_product(dense, weight, dense)
 

@@ -46,6 +46,7 @@ class Block(ABC):
     stochastic: bool = False  # Whether messages carry Monte Carlo noise.
     tolerance: float = 1e-4  # The error in KL at which the block has converged.
     roughness: float = 0.0  # The distance that kinks may leave at an optimum.
+    tells_starts_apart: bool = True  # Whether `separation` is worth its arguments.
 
     @abstractmethod
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Any:

@@ -167,6 +167,10 @@ class FieldBlock(Block):
         # The centre never quite stands still.
         return 1e-2 if self.joint.outer.size else 1e-5
 
+    @property
+    def tells_starts_apart(self) -> bool:
+        return not self.joint.outer.size
+
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> list:
         """Unit precisions, which make a flat prior proper."""
         spread = 2.0 if attempt and not self.joint.outer.size else 0.0
@@ -211,8 +215,6 @@ class FieldBlock(Block):
         return Draw(self.field.packing.unpack(x), {}, log_q)
 
     def separation(self, eta: list, other: list) -> float:
-        if self.joint.outer.size:
-            return 0.0
         squares = (
             (a.shift - b.shift) ** 2 / (abs(a.precision) + abs(b.precision) + 1e-12)
             for a, b in zip(eta, other, strict=True)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from cvi.graph.model import Values
 from cvi.linalg import Rows
+from cvi.linalg.rows import scatter
 from cvi.messages.batching import batch_size, batched, select
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD, Field, Refit
@@ -138,7 +139,7 @@ def tilt_rows(
     delta -= weights @ delta
     if group is not None:
         # The last group holds rows outside the core, which do not move together.
-        delta = jax.ops.segment_sum(delta.T, group, count).T.at[:, -1].set(0.0)
+        delta = scatter(delta.T, group, count).T.at[:, -1].set(0.0)
     log_tilted = delta + np.log(weights)[:, None]
     gap = jax.nn.logsumexp(log_tilted, axis=0)
     tilted = jnp.exp(log_tilted - gap)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from cvi import families
+from cvi.devices.sharded import fetch
 from cvi.families.arrays import packed_identity
 from cvi.graph.model import Data
 from cvi.graph.selection import Selection
@@ -53,7 +54,7 @@ class Starter:
         count, size = self.form.num_points, int(np.prod(self.form.shape))
         if self.observations and attempt % 4 < 3 and size > count:
             points = np.nan_to_num(
-                np.asarray(self.observations(data), float), posinf=0, neginf=0
+                np.asarray(fetch(self.observations(data)), float), posinf=0, neginf=0
             )
             if attempt % 2:
                 points = points / np.maximum(points.std(0), 1e-300)

@@ -8,6 +8,7 @@ import numpy as np
 from numpyro.distributions import ImproperUniform, constraints
 
 from cvi import linalg
+from cvi.devices.sharded import fetch
 from cvi.graph.affine import is_affine
 from cvi.graph.jacobian import TooLarge
 from cvi.graph.model import Data, Factor, Latent, Model
@@ -111,7 +112,7 @@ def structure_finder(field: Field) -> Callable[[Data], linalg.Structure | None]:
         if size <= linalg.SMALL:
             return linalg.Dense(size)
         try:
-            found = jax.device_get(indices(data))
+            found = fetch(indices(data))
         except TooLarge:
             return None
         terms = zip(columns, found, [not f.observed for f in factors], strict=True)

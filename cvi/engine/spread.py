@@ -1,0 +1,71 @@
+"""Run the step and the probe on sharded data, with each row's state beside its row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from cvi.devices.sharded import everywhere, is_sharded, pack, replicate, shard, unpack
+from cvi.engine.compile import jit
+from cvi.engine.step import Info, State
+from cvi.messages.block import PARAMS, Inputs, Q
+from cvi.messages.joint import OUTER
+
+
+class SpreadStep:
+    """A compiled step, for data of so many rows on a mesh."""
+
+    def __init__(self, step: Any, mesh: Mesh, rows: int) -> None:
+        def sharded_step(inputs: Inputs, state: State, *rest: Any) -> Any:
+            state, info = step.__wrapped__(inputs, unpack_all(state), *rest)
+            state = State(*(arrange(x, mesh, rows, pack, whole) for x in state))
+            return state, whole(info, mesh)
+
+        self.program, self.mesh, self.rows = jit(sharded_step), mesh, rows
+
+    def place(self, state: State) -> State:
+        return State(*(arrange(x, self.mesh, self.rows, shard, copied) for x in state))
+
+    def __call__(self, inputs: Inputs, state: State, *rest: Any) -> tuple[State, Info]:
+        return self.program(inputs, self.place(state), *rest)
+
+
+def spread_probe(probe: Any, mesh: Mesh, rows: int) -> Callable[..., Any]:
+    def sharded_probe(inputs: Inputs, q: Q, *rest: Any) -> Any:
+        return probe.__wrapped__(inputs, unpack_all(q), *rest)
+
+    program = jit(sharded_probe, static_argnums=4, out_shardings=everywhere(mesh))
+    # Waiting keeps the collectives of two calls from holding each other up.
+    return lambda inputs, q, *rest: jax.block_until_ready(
+        program(inputs, arrange(q, mesh, rows, shard, copied), *rest)
+    )
+
+
+def arrange(
+    by_block: Any, mesh: Mesh, rows: int, local: Callable, shared: Callable
+) -> dict[str, Any]:
+    """Apply `local` to the arrays that run along the rows, and `shared` to the rest."""
+
+    def one(path: tuple, x: Any) -> Any:
+        if is_sharded(x):
+            return x
+        along = np.ndim(x) and len(x) and len(x) % rows == 0
+        choice = local if along and path[0].key not in (OUTER, PARAMS) else shared
+        return choice(x, mesh)
+
+    return jax.tree.map_with_path(one, dict(by_block), is_leaf=is_sharded)
+
+
+def whole(tree: Any, mesh: Mesh) -> Any:
+    return lax.with_sharding_constraint(tree, everywhere(mesh))
+
+
+def copied(x: Any, mesh: Mesh) -> Any:
+    return x if getattr(x, "sharding", None) == everywhere(mesh) else replicate(x, mesh)
+
+
+def unpack_all(tree: Any) -> Any:
+    return jax.tree.map(unpack, tree, is_leaf=is_sharded)
