@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -21,18 +22,18 @@ SHOPS = 60
 ROWS = (3001, 2000)  # Of each process.
 
 
-def model(shop, price, bought):
+def model(shop: np.ndarray, price: np.ndarray, bought: np.ndarray) -> None:
     base = numpyro.sample("base", dist.Normal(0, 5))
     slope = numpyro.sample("slope", dist.Normal(0, 5))
     spread = numpyro.sample("spread", dist.HalfNormal(1))
     with numpyro.plate("shop", SHOPS):
         effect = numpyro.sample("effect", dist.Normal(0, spread))
     with numpyro.plate("visit", len(bought)):  # The rows of both processes.
-        logits = base + slope * price + effect[shop]
+        logits = base + slope * price + jnp.asarray(effect)[shop]
         numpyro.sample("bought", dist.Bernoulli(logits=logits), obs=bought)
 
 
-def load(process):
+def load(process: int) -> tuple[np.ndarray, ...]:
     """Stand in for reading this process's file. Shops have one numbering in all."""
     effect = 0.7 * np.random.default_rng(0).normal(size=SHOPS)
     rng, n = np.random.default_rng(1 + process), ROWS[process]
@@ -40,7 +41,7 @@ def load(process):
     return shop, price, rng.binomial(1, expit(0.5 - 1.2 * price + effect[shop]))
 
 
-def work(address, process):
+def work(address: str, process: int) -> None:
     jax.distributed.initialize(
         address,
         num_processes=len(ROWS),
@@ -59,7 +60,7 @@ def work(address, process):
         print(fit)
 
 
-def launch():
+def launch() -> None:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"

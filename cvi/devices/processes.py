@@ -32,7 +32,7 @@ def digest(*parts: Any) -> int:
     total = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray | Array):
-            total.update(np.ascontiguousarray(part))
+            total.update(np.ascontiguousarray(part).data)
             part = part.shape, part.dtype
         total.update(repr(part).encode())
     return int.from_bytes(total.digest()[:7])

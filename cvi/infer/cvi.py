@@ -93,8 +93,8 @@ class CVI:
     ) -> tuple[Reading, MakeSource]:
         if self.mesh is None:
             return read(self.model, *arguments), partial(Source, self.model, arguments)
-        settings = [rng.bit_generator.state, self.blocks, sorted(self.families or ())]
-        settings += [self.step_size, self.max_steps, self.num_starts]
+        settings: list[Any] = [rng.bit_generator.state, sorted(self.families or ())]
+        settings += [self.blocks, self.step_size, self.max_steps, self.num_starts]
         settings += jax.tree.leaves(self.init and self.init._resume)
         return read_on_mesh(self.model, arguments, line(self.mesh), self.rows, settings)
 
