@@ -191,10 +191,18 @@ def read_abstractly(
         message = UNTRACEABLE.format(failure or "in another process.")
         raise ValueError(message) from failure
     captured = reading.data[len(blanks) :]
-    program = re.sub("0x[0-9a-f]+", "", repr(reading.fingerprint))
     values = (jax.random.key_data(x) if is_key(x) else np.asarray(x) for x in captured)
-    require_same(mesh, {OTHER_MODEL: digest(program, *values)})
+    require_same(mesh, {OTHER_MODEL: digest(portable(reading.fingerprint), *values)})
     return reading
+
+
+def portable(fingerprint: Any) -> list[list[str]]:
+    """Drop addresses, and the order of outputs, which NumPyro takes from a set."""
+    *layout, jaxprs = fingerprint
+    return [
+        sorted(re.sub(" at 0x[0-9a-f]+", "", repr(item)) for item in part)
+        for part in (layout, *jaxprs)
+    ]
 
 
 OTHER_SETTINGS = (
@@ -205,7 +213,8 @@ OTHER_ARGUMENTS = "The processes must pass their arrays under the same arguments
 OTHER_MODEL = (
     "The processes traced different models: an argument that is not an array, or a "
     "value that the model reads from outside, differs between them. Pass each "
-    "process's rows as arguments, and give every other value in full to all."
+    "process's rows as arguments, and give every other value in full to all. If you "
+    "have, set the same PYTHONHASHSEED in all."
 )
 NO_ROWS = (
     "No array argument differs between the processes. Pass each process only its own "

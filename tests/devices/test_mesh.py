@@ -30,6 +30,7 @@ def launch(folder, *commands, victim=None):
         for command, log in zip(commands, logs, strict=True):
             call = [sys.executable, HERE / "worker.py", *map(str, command)]
             file = stack.enter_context(log.open("w"))
+            env["PYTHONHASHSEED"] = str(len(workers) + 1)  # Sets differ in order.
             workers.append(subprocess.Popen(call, env=env, stdout=file, stderr=file))
             stack.callback(workers[-1].kill)
         if victim is not None:
