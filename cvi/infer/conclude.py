@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from cvi.devices.sharded import fetch
 from cvi.engine.reweight import MAX_ROUNDS, Sample
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.engine.scout import plateaus
@@ -36,7 +37,7 @@ def conclude(
     shares = dict(zip(names, best.settled_shares, strict=True))
     if plan.factorised:
         found, item = marginals.conclude(
-            plan.model, plan.factorised, search.inputs, q, rng
+            plan.model, plan.factorised, search.inputs, fetch(q), rng
         )
         parts += found
         evidence += [item] if item else []
@@ -51,11 +52,11 @@ def conclude(
         Posterior(tuple(parts), jax.device_get(dict(q.get(PARAMS, {})))),
         float(sum(shares.values())),
         best.converged,
-        judge(course(search, improper), evidence),
+        judge(course(plan, search, improper), evidence),
         plan.table(search.inputs) + Table((), (), notes),
         history(search),
         source,
-        flatten(best.state.q),
+        flatten(fetch(best.state.q)),
     )
 
 
@@ -74,8 +75,10 @@ def reweight(program: Program, search: Search) -> Sample:
     return sample
 
 
-def course(search: Search, improper: tuple[str, ...]) -> Course:
-    best = search.best
+def course(plan: Plan, search: Search, improper: tuple[str, ...]) -> Course:
+    best, blocks = search.best, plan.factorised
+    # Family blocks get no scan for other modes, so one start is no evidence for them.
+    lone = len(search.climbs) == 1 and (not blocks or blocks.unique)
     return Course(
         exact=search.one_step,
         converged=best.converged,
@@ -85,7 +88,7 @@ def course(search: Search, improper: tuple[str, ...]) -> Course:
         starts=len(search.climbs),
         rivals=len(search.rivals()),
         losers=sum(c.elbo < best.elbo - CLEARLY_WORSE for c in search.climbs),
-        confirmed=len(search.climbs) == 1 or search.confirmed(),
+        confirmed=lone or search.confirmed(),
     )
 
 
