@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from numpyro.distributions import Cauchy, HalfCauchy, constraints
 
-from cvi.engine.reweight import Sample
+from cvi.engine.reweight import WANTED_ESS, Sample
 from cvi.engine.weights import SOUND_K, Evidence, heavy_tails
 from cvi.guide.particles import Particles, unpack
 from cvi.messages.field import FIELD
@@ -23,14 +23,17 @@ def conclude(sample: Sample) -> tuple[Particles, Evidence]:
             joint.sites, on_both.pareto_k, on_both.ess, False, needed_ess=0
         )
         return as_gaussians(sample, np.ones(1), corrected=False), evidence
-    if on_both and on_both.pareto_k < SOUND_K and on_both.ess > JOINT_ESS:
-        by_theta = on_both.values.reshape(len(sample.theta), -1).sum(axis=1)
-        heavy = unsure_sds(sample, by_theta)
-        evidence = Evidence(
-            joint.sites, on_both.pareto_k, on_both.ess, True, heavy=heavy
-        )
-        return as_draws(sample, on_both.values, corrected=False), evidence
-    return weigh_outer(sample.with_tilt())
+    if not (on_both and on_both.pareto_k < SOUND_K and on_both.ess > JOINT_ESS):
+        return weigh_outer(sample.with_tilt())
+    if on_both.ess < WANTED_ESS:
+        # The worst of many latents is off by about three standard errors.
+        particles, evidence = weigh_outer(sample.with_tilt())
+        if evidence.pareto_k < SOUND_K and evidence.bias < 2 / np.sqrt(on_both.ess):
+            return particles, evidence
+    by_theta = on_both.values.reshape(len(sample.theta), -1).sum(axis=1)
+    heavy = unsure_sds(sample, by_theta)
+    evidence = Evidence(joint.sites, on_both.pareto_k, on_both.ess, True, heavy=heavy)
+    return as_draws(sample, on_both.values, corrected=False), evidence
 
 
 def weigh_outer(sample: Sample) -> tuple[Particles, Evidence]:
