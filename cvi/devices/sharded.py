@@ -108,3 +108,10 @@ def fetch(tree: Any) -> Any:
 
 def identity(x: Array) -> Array:
     return x
+
+
+def magnitude(x: Any) -> float:
+    """The largest absolute entry, found without gathering shards."""
+    if isinstance(x, Array) and not x.is_fully_replicated:
+        return float(abs(x).max(initial=0))
+    return float(np.abs(x).max(initial=0))

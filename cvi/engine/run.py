@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cvi.devices.sharded import fetch
+from cvi.devices.sharded import fetch, magnitude
 from cvi.engine.accelerate import Pace
 from cvi.engine.compile import jit
 from cvi.engine.step import Info, State, init, step
@@ -55,7 +55,7 @@ class Climb:
         """Whether the last steps have all failed, or have run off towards infinity."""
         if len(self.rates) % PATIENCE:
             return False
-        sizes = (np.abs(x).max(initial=0) for x in jax.tree.leaves(self.state.q))
+        sizes = map(magnitude, jax.tree.leaves(self.state.q))
         return not any(self.rates[-PATIENCE:]) or max(sizes, default=0) > BOUNDLESS
 
     @property
