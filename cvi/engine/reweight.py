@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro.distributions import Cauchy, HalfCauchy
 from scipy.special import logsumexp
 
 from cvi.engine.compile import jit
 from cvi.engine.proposal import Proposal
-from cvi.engine.weights import SOUND_K, Weights, weigh
+from cvi.engine.weights import SOUND_K, Weights, heavy_tails, weigh
 from cvi.messages.batching import batch_size
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
@@ -129,6 +130,14 @@ class Sample:
             return Proposal.of(np.zeros(0), np.zeros((0, 0)))
         return Proposal.of(*jax.device_get(self.q[OUTER][:2]))
 
+    def unsure_sds(self, weights: np.ndarray) -> tuple[str, ...]:
+        """Find heavy tails, except under a Cauchy prior, which promises no sd."""
+        draws, factors = self.gather(lambda p: p.values), self.joint.model.factors
+        names = [
+            name for name in draws if factors[name].kind not in (Cauchy, HalfCauchy)
+        ]
+        return heavy_tails({name: draws[name] for name in names}, weights)
+
     def unweighted(self) -> Weights:
         """The weights that make the sample one from q(θ)."""
         return weigh(self.gaussian().log_density(self.theta) - self.log_proposal())
@@ -185,6 +194,8 @@ class Sample:
         if len(self.proposals) >= 3 and on_theta.ess < 10:
             return False
         if on_theta.pareto_k > SOUND_K - 0.1:
+            return True
+        if self.effort.points == MAX_POINTS and self.unsure_sds(on_theta.values):
             return True
         if on_both and on_both.ess > 0.05 * len(on_both.values):
             return on_both.pareto_k >= SOUND_K or on_both.ess < WANTED_ESS

@@ -1,11 +1,13 @@
 """Turn probes of the outer latents into a posterior, and say how sound it is."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
-from numpyro.distributions import Cauchy, HalfCauchy, constraints
+from numpyro.distributions import constraints
 
 from cvi.engine.reweight import WANTED_ESS, Sample
-from cvi.engine.weights import SOUND_K, Evidence, heavy_tails
+from cvi.engine.weights import SOUND_K, Evidence
 from cvi.guide.particles import Particles, unpack
 from cvi.messages.field import FIELD
 from cvi.messages.joint import Joint
@@ -31,7 +33,7 @@ def conclude(sample: Sample) -> tuple[Particles, Evidence]:
         if evidence.pareto_k < SOUND_K and evidence.bias < 2 / np.sqrt(on_both.ess):
             return particles, evidence
     by_theta = on_both.values.reshape(len(sample.theta), -1).sum(axis=1)
-    heavy = unsure_sds(sample, by_theta)
+    heavy = sample.unsure_sds(by_theta)
     evidence = Evidence(joint.sites, on_both.pareto_k, on_both.ess, True, heavy=heavy)
     return as_draws(sample, on_both.values, corrected=False), evidence
 
@@ -48,19 +50,12 @@ def weigh_outer(sample: Sample) -> tuple[Particles, Evidence]:
         reweighted=usable and bool(joint.outer.size),
         bias=field_bias(sample, values),
         needed_ess=min(Evidence.needed_ess, sample.effort.points / 2),
-        heavy=unsure_sds(sample, values),
+        heavy=sample.unsure_sds(values),
     )
     if joint.field and sample.batches[0].precision is None:
         values = np.repeat(values, sample.effort.draws)
         return as_draws(sample, values, corrected=True), evidence
     return as_gaussians(sample, values, corrected=True), evidence
-
-
-def unsure_sds(sample: Sample, weights: np.ndarray) -> tuple[str, ...]:
-    """Find heavy tails, except under a Cauchy prior, where no sd is to be expected."""
-    draws, factors = sample.gather(lambda p: p.values), sample.joint.model.factors
-    names = [name for name in draws if factors[name].kind not in (Cauchy, HalfCauchy)]
-    return heavy_tails({name: draws[name] for name in names}, weights)
 
 
 def field_bias(sample: Sample, weights: np.ndarray) -> float:
@@ -111,8 +106,19 @@ def as_draws(sample: Sample, weights: np.ndarray, corrected: bool) -> Particles:
 
 
 def prune(particles: Particles) -> Particles:
-    """Drop the components that would never be drawn, and normalise."""
-    keep = particles.weights > 1e-8 * particles.weights.max()
-    kept = jax.tree.map(lambda x: x[keep], particles)
-    kept.weights[:] /= kept.weights.sum()
-    return kept
+    """Drop the components that would never be drawn, and normalise.
+
+    The rest are sorted by how extreme they are, so that resampling stratifies tails.
+    """
+    keep = np.flatnonzero(particles.weights > 1e-8 * particles.weights.max())
+    weights = particles.weights[keep] / particles.weights[keep].sum()
+    extremes = np.zeros(len(keep))
+    for x in particles.values.values():
+        with np.errstate(all="ignore"):
+            x = x[keep].reshape(len(keep), -1)
+            squares = (x - weights @ x) ** 2
+            scores = np.nan_to_num(squares / (weights @ squares))
+        extremes = np.maximum(extremes, scores.max(axis=1, initial=0))
+    order = np.argsort(extremes, kind="stable")
+    kept = jax.tree.map(lambda x: x[keep[order]], particles)
+    return replace(kept, weights=weights[order])
