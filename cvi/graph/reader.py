@@ -165,6 +165,10 @@ def read_with(
     first, (latents, params) = jax.make_jaxpr(discover, return_shape=True)(arrays)
     unknowns = latents | params
     second, shapes = jax.make_jaxpr(everything, return_shape=True)(arrays, unknowns)
+    if arrays and (None, None) in layout["latents"].values():
+        raise ValueError(
+            "The data may bound a discrete latent, so they must be concrete."
+        )
     tree = jax.tree.structure(shapes)
     closed = (second, first) if params else (second,)
     data = [*arrays, *(const for jaxpr in closed for const in jaxpr.consts)]

@@ -79,6 +79,8 @@ class CVI:
     def __post_init__(self) -> None:
         if self.step_size is not None and not 0 < self.step_size <= 1:
             raise ValueError(f"step_size must be in (0, 1], not {self.step_size}.")
+        if not isinstance(self.init, Fit | None):
+            raise TypeError(f"init takes a Fit, as from cvi.load, not {self.init!r}.")
         for name in ("max_steps", "num_starts"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")

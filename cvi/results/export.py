@@ -148,7 +148,8 @@ def assemble(
             labels[dim] = np.asarray(names)[rows.ravel()]
             axes[start : start + rows.ndim] = [dim]
             x = x[(slice(None),) * start + (rows,)]
-        return xarray.DataArray(x, {dim: labels[dim] for dim in axes}, axes)
+        labels = {legal(dim): labels[dim] for dim in axes}
+        return xarray.DataArray(x, labels, list(map(legal, axes)))
 
     def dataset(group: str, arrays: Draws) -> Any:
         flat = {
@@ -156,13 +157,18 @@ def assemble(
             for name, x in arrays.items()
             for path, leaf in jax.tree.leaves_with_path(x)
         }
-        variables = {name: variable(group, name, x) for name, x in flat.items()}
+        variables = {legal(name): variable(group, name, x) for name, x in flat.items()}
         return xarray.merge([variables], join="exact").assign_attrs(attrs)
 
     datasets = {name: dataset(name, group) for name, group in groups.items() if group}
     if importlib.metadata.version("arviz").startswith("0."):
         return importlib.import_module("arviz").InferenceData(attrs=attrs, **datasets)
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **datasets})
+
+
+def legal(name: str) -> str:
+    """xarray and netCDF forbid the slash that `handlers.scope` puts in names."""
+    return name.replace("/", ".")
 
 
 def labelled(dim: str, labels: Any, size: int, name: str) -> np.ndarray:

@@ -21,6 +21,7 @@ from cvi.results.outline import LATENT, OBSERVED, Entry, Outline, named
 LOCAL = "local"  # Each entry belongs to its row alone.
 SERIES = "series"  # Rows depend on each other's entries, as in time or space.
 UNCLEAR = "unclear"  # The shapes agree, perhaps by chance.
+WIDE = "wide"  # One entry for each row or column of a table of observations.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ def find_ties(outline: Outline, model: Model) -> dict[str, str]:
         latent = outline[name]
         sites = [n for n in named(outline, OBSERVED) if matches(latent, outline[n])]
         if not sites:
+            if any(spans(latent, outline[n]) for n in named(outline, OBSERVED)):
+                ties[name] = WIDE
             continue
         factors = model.factors_of([name])
         found = follow(model.latents[name].node, 0, [f.log_prob for f in factors])
@@ -92,6 +95,12 @@ def find_ties(outline: Outline, model: Model) -> dict[str, str]:
 def matches(latent: Entry, observed: Entry) -> bool:
     rows = observed.batch_shape or observed.shape
     return math.prod(rows) > 1 and latent.shape[: len(rows)] == rows
+
+
+def spans(latent: Entry, observed: Entry) -> bool:
+    rows = observed.batch_shape
+    plated = bool(set(latent.plates) & set(observed.plates))
+    return len(rows) > 1 and (plated or latent.shape[:1] == rows[:1] != (1,))
 
 
 def outdated(
@@ -113,13 +122,18 @@ def outdated(
             if key in arrays and set(witness.shape) & (set(rows) - {1})
         ]
         if any(isinstance(arrays[key], jax.core.Tracer) for key in along):
+            if tie == WIDE:
+                continue
             raise ValueError(
                 f"{name!r} was fitted row by row, and traced arguments cannot tell "
                 "whether their rows are the same. Pass concrete arrays, outside jit."
             )
         changed = [key for key in along if not witnesses[key].begins(arrays[key])]
         resized = now[name].shape != before[name].shape
-        if tie == LOCAL and resized and (changed or not along):
+        if tie == WIDE:
+            if changed:
+                warnings.warn(BY_POSITION.format(name, changed[0]), stacklevel=2)
+        elif tie == LOCAL and resized and (changed or not along):
             names.append(name)
         elif changed and tie == UNCLEAR and not resized:
             warnings.warn(KEPT.format(name, changed[0]), stacklevel=2)
@@ -139,4 +153,9 @@ KEPT = (
     "{0!r} has as many entries as there are observations, and keeps its fitted values "
     "although the argument {1!r} has changed. If it belongs to the rows, as in a "
     "whitened GP, append the new rows to the training arrays instead."
+)
+BY_POSITION = (
+    "{0!r} keeps its fitted values, matched by position, although the argument {1!r} "
+    "has changed. If these are new subjects or documents, append them to the training "
+    "arrays instead."
 )

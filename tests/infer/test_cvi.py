@@ -277,3 +277,27 @@ def test_a_log_prob_inside_a_factor_keeps_its_support():
     x, truth = fit(model).sample(KEY, 4000)["x"], stats.truncnorm(-1, np.inf, 1)
     assert x.min() >= 0
     assert (x.mean(), x.std()) == pytest.approx((truth.mean(), truth.std()), abs=0.03)
+
+
+@pytest.mark.filterwarnings("ignore:Verdict")
+def test_row_8_a_tiny_mixture_needs_no_markup_and_has_responsibilities():
+    def model(y):
+        weights = numpyro.sample("weights", dist.Dirichlet(jnp.ones(2) / 2))
+        with numpyro.plate("component", 2):
+            mu = numpyro.sample("mu", dist.Normal(0, 10))
+        with numpyro.plate("point", len(y)):
+            z = numpyro.sample("z", dist.Categorical(weights))
+            numpyro.sample("y", dist.Normal(mu[z], 1), obs=y)
+
+    probs = fit(model, np.array([0.0, 1, 10, 11, 12])).marginal("z").probs
+    first = np.asarray(probs)[:, np.argmax(probs[0])]
+    np.testing.assert_allclose(first, [1, 1, 0, 0, 0], atol=1e-6)
+
+
+def test_the_data_may_bound_a_discrete_latent():
+    def model(year, y):
+        change = numpyro.sample("change", dist.DiscreteUniform(year.min(), year.max()))
+        numpyro.sample("y", dist.Normal(jnp.where(year < change, 0, 9), 1), obs=y)
+
+    year = np.arange(1851, 1862)
+    assert set(fit(model, year, 9.0 * (year >= 1856)).sample(KEY)["change"]) == {1856}
