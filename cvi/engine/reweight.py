@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 from cvi.engine.compile import jit
 from cvi.engine.proposal import Proposal
 from cvi.engine.weights import SOUND_K, Weights, heavy_tails, weigh
-from cvi.messages.batching import batch_size
+from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
 from cvi.messages.gaussian import Gaussian
@@ -59,7 +59,9 @@ def power_of_two(x: float) -> int:
 
 def compile_probe(joint: Joint) -> Callable[..., Probe]:
     def probes(inputs: Inputs, q: Q, theta: Any, noise: Any, tilted: bool) -> Probe:
-        return jax.vmap(lambda *x: probe(joint, inputs, q, *x, tilted))(theta, noise)
+        return batched(
+            lambda x: probe(joint, inputs, q, *x, tilted), (theta, noise), len(theta)
+        )
 
     return jit(probes, joint.work, static_argnums=4)
 

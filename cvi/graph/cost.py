@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from cvi.graph.expression import Node, ancestry
 
 ASSUMED_TRIPS = 100  # Of a `while` loop.
+LAPACK = ("cholesky", "triangular_solve", "eigh", "lu", "qr", "geqrf", "svd")
 PRICES = {"lgamma": 30, "digamma": 30, "erf": 10, "erfc": 15, "pow": 15}
 PRICES |= {"exp": 5, "log": 8, "log1p": 8, "logistic": 8, "tanh": 8, "gather": 3}
 
@@ -21,6 +22,17 @@ class Cost(NamedTuple):
 def is_bounded(nodes: Sequence[Node]) -> bool:
     """Whether the cost is the same at any value, which it is not for an ODE solver."""
     return not any(loops(equation.source) for equation in ancestry(nodes))
+
+
+def lapack_work(jaxpr: Jaxpr) -> int:
+    """The rough flops of the largest call to LAPACK; zero if there is none."""
+    found = [0]
+    for eqn in jaxpr.eqns:
+        found += map(lapack_work, jaxprs_in_params(eqn.params))
+        if eqn.primitive.name in LAPACK:
+            shapes: list[Any] = [getattr(v.aval, "shape", ()) for v in eqn.invars]
+            found.append(max(map(math.prod, shapes)) * shapes[0][-1])
+    return max(found)
 
 
 def loops(eqn: JaxprEqn) -> bool:
@@ -44,6 +56,6 @@ def work(eqn: JaxprEqn) -> float:
         return trips * sum(work(e) for jaxpr in inner for e in jaxpr.eqns)
     if name == "dot_general":
         return math.sqrt(math.prod(sizes)) / 4
-    if name in ("cholesky", "triangular_solve", "eigh", "lu", "qr", "svd"):
+    if name in LAPACK:
         return max(sizes) * (math.prod(shapes[0][-1:]) / 4 + 10)
     return max(sizes) * PRICES.get(name, 1)

@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cvi.graph.cost import lapack_work
+
 MEMORY = 2_000_000  # The numbers in one intermediate array of a batch.
+
+# Before 0.11, jaxlib shares a large batch of LAPACK calls among XLA's threads and waits
+# for them on one of those threads, so a few such batches at once can hang.
+LAPACK_CAN_DEADLOCK = jax.__version_info__ < (0, 11)
+SERIAL_WORK = 50_000  # A batch of less work than this stays on its own thread.
 
 
 def batch_size(width: float) -> int:
@@ -18,6 +25,11 @@ def batch_size(width: float) -> int:
 def batched(function: Callable[[Any], Any], xs: Any, batch: int) -> Any:
     """Map over the leading axis, at most `batch` at a time, in one traced copy."""
     length = len(jax.tree.leaves(xs)[0])
+    if LAPACK_CAN_DEADLOCK:
+        function = jax.jit(function)
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
+        work = lapack_work(jax.make_jaxpr(function)(one).jaxpr)
+        batch = min(batch, max(SERIAL_WORK // work, 1)) if work else batch
     if length <= batch:
         return jax.vmap(function)(xs)
     batch = max(size for size in range(1, batch + 1) if length % size == 0)

@@ -17,8 +17,6 @@ import cvi
 from cvi.devices.processes import join
 from cvi.devices.sharded import is_sharded, line
 from cvi.engine.step import init
-from cvi.graph.screen import screen
-from cvi.infer.program import prepare
 from models import large
 
 HEARTBEAT = 20
@@ -76,8 +74,8 @@ def inspect_step(model, data, mesh):
     """What a step sends between devices, and the arrays that it leaves in shards."""
     with jax.enable_x64(True):
         rng = np.random.default_rng(0)
-        reading, _ = cvi.CVI(model, mesh=mesh)._read(((), data), rng)
-        program, inputs = prepare(screen(reading), {}, None)
+        route, _ = cvi.CVI(model, mesh=mesh)._read(((), data), rng)
+        program, inputs, *_ = route(True)
         q = {b.name: b.start(inputs, rng, 0) for b in program.blocks}
         state = program.step.place(init(program.blocks, q))
         arguments = (inputs, state, np.zeros((len(q), 2), np.uint32), 1.0)
