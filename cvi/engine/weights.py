@@ -11,6 +11,7 @@ SOUND_K = 0.7
 TAME = 3.0  # Weights below this multiple of their mean have no tail to fit: k is 0.
 NEGLIGIBLE = 5e-4  # Nor have weights of which none exceeds this share.
 EVEN = 0.97  # Nor have weights that keep this share of their draws effective.
+FAIR, MINOR = 0.7, 0.02  # Or this share, if no single weight exceeds the second.
 TAIL_ESS = 100  # With more effective draws than this, a variance is taken as known.
 
 
@@ -64,7 +65,8 @@ def weigh(log_weights: np.ndarray) -> Weights:
     values = np.exp(shifted)
     values /= values.sum()
     tame = values.max() < max(TAME / finite.sum(), NEGLIGIBLE)
-    tame |= np.sum(values**2) * finite.sum() < 1 / EVEN
+    efficiency = 1 / (np.sum(values**2) * finite.sum())
+    tame |= efficiency > EVEN or (efficiency > FAIR and values.max() < MINOR)
     with warnings.catch_warnings(action="ignore"):  # An infinite k says as much.
         return Weights(values, 0.0 if tame else float(_psis_khat(shifted)))
 
