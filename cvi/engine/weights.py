@@ -8,6 +8,7 @@ import numpy as np
 from numpyro.infer.importance import _psis_khat
 
 SOUND_K = 0.7
+STRICT_K, MANY = 0.5, 10  # For the variances of a site with this many entries.
 TAME = 3.0  # Weights below this multiple of their mean have no tail to fit: k is 0.
 NEGLIGIBLE = 5e-4  # Nor have weights of which none exceeds this share.
 EVEN = 0.97  # Nor have weights that keep this share of their draws effective.
@@ -83,8 +84,8 @@ def heavy_tails(
             terms = weights[:, None] * (x - weights @ x) ** 2
             terms /= terms.sum(axis=0)
             few = np.log(terms[:, np.sum(terms**2, axis=0) > 1 / TAIL_ESS].T)
-        if len(weights) > 4 * TAIL_ESS and any(
-            weigh(t).pareto_k > SOUND_K for t in few
-        ):
+        # In many dimensions the tails are not stratified, and some go unseen.
+        limit = STRICT_K if x.shape[1] >= MANY else SOUND_K
+        if len(weights) > 4 * TAIL_ESS and any(weigh(t).pareto_k > limit for t in few):
             found.append(name)
     return tuple(found)
