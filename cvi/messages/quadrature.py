@@ -38,10 +38,17 @@ class Marginals(NamedTuple):
     mean: Array
     variance: Array
 
+    @property
+    def floor(self) -> Any:
+        """A least variance, for finite derivatives where a row has no latent in it."""
+        return jnp.finfo(self.variance.dtype).eps
+
+    @property
+    def sd(self) -> Array:
+        return jnp.sqrt(jnp.maximum(self.variance, self.floor))
+
     def at(self, node: Array) -> Array:
-        # The floor keeps the derivative finite where a row has no latent in it.
-        floor = jnp.finfo(self.variance.dtype).eps
-        return self.mean + node * jnp.sqrt(jnp.maximum(self.variance, floor))
+        return self.mean + node * self.sd
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +103,13 @@ class Likelihood:
         self, log_likelihood: LogLikelihood, f: Marginals
     ) -> tuple[Array, Pseudo]:
         """E[log likelihood], and its gradient in (E f, E f²) as pseudo-observations."""
-        value, slope = jax.value_and_grad(self.expectation, argnums=1)(
-            log_likelihood, f
-        )
-        precision = -2 * slope.variance
-        return value, Pseudo(slope.mean + precision * f.mean, precision)
+
+        def with_slopes(x: Array) -> tuple[Array, Array]:
+            rows, slopes = jax.jvp(log_likelihood, (x,), (jnp.ones_like(x),))
+            return rows.sum(), slopes
+
+        nodes, weights = self.rule
+        values, slopes = self.at_nodes(with_slopes, f)
+        slope, moment = jnp.dot(np.stack([weights, weights * nodes]), slopes)
+        precision = jnp.where(f.variance > f.floor, -moment / f.sd, 0)
+        return values @ weights, Pseudo(slope + precision * f.mean, precision)
