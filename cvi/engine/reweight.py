@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro.distributions import Cauchy, HalfCauchy
-from scipy.special import logsumexp
 
 from cvi.engine.compile import jit
 from cvi.engine.proposal import Proposal
@@ -83,6 +82,7 @@ class Sample:
         self.proposals: list[Proposal] = []
         self.theta = np.zeros((0, self.joint.outer.size))
         self.batches: list[Probe] = []
+        self.log_mixture = np.zeros(0)  # The proposals' summed density at each θ.
 
     def arguments(self, theta: np.ndarray) -> tuple:
         """What `probe` takes for one batch."""
@@ -102,6 +102,9 @@ class Sample:
                 found = found._replace(precision=None)
             self.batches.append(found)
         self.proposals.append(proposal)
+        earlier = np.logaddexp(self.log_mixture, proposal.log_density(self.theta))
+        new = np.logaddexp.reduce([x.log_density(theta) for x in self.proposals])
+        self.log_mixture = np.concatenate([earlier, new])
         self.theta = np.concatenate([self.theta, theta])
 
     def gather(self, part: Callable[[Any], Any]) -> Any:
@@ -109,8 +112,7 @@ class Sample:
         return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
     def log_proposal(self) -> np.ndarray:
-        densities = [proposal.log_density(self.theta) for proposal in self.proposals]
-        return logsumexp(densities, axis=0) - np.log(len(densities))
+        return self.log_mixture - np.log(len(self.proposals))
 
     def weights(self, corrected: bool = True) -> Weights:
         """Weights on θ from its bound, with or without the tilt's correction."""
