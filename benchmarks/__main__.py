@@ -12,6 +12,7 @@ from benchmarks.options import catalogue, parser
 from benchmarks.worker import OUT_OF_MEMORY, REFERENCE
 
 ROOT = Path(__file__).resolve().parents[1]
+SETTINGS = ("seed", "repeats", "timeout", "memory")
 
 
 def launch(case: str, method: str, arguments: list[str], timeout: float | None) -> str:
@@ -46,9 +47,10 @@ def launch(case: str, method: str, arguments: list[str], timeout: float | None) 
 def measure(
     name: str, case: Case, method: str, options: Namespace, arguments: list[str]
 ) -> store.Record:
-    """Return a pair's record, from the output folder if it is there."""
+    """Return a pair's record, from the output folder if its settings are these."""
     path = store.record_path(options, name, method)
-    if "status" in (record := store.read(path)) and not options.redo:
+    settings = {key: getattr(options, key) for key in SETTINGS}
+    if (record := store.read(path)).items() >= settings.items() and not options.redo:
         return record
     if not case.score and not store.reference_path(options, name).exists():
         print(f"Making a reference for {name} by a long NUTS run", flush=True)
@@ -60,8 +62,8 @@ def measure(
         "case": name,
         "group": case.group,
         "method": method,
-        "seed": options.seed,
         "status": status,
+        **settings,
     }
     record |= store.read(path) | ({"log": log} if log else {})
     store.write(path, record)

@@ -107,7 +107,7 @@ def best_adam(case: Case, guide: Any, key: Array, data: Data) -> dict[str, Array
         state, losses = lax.scan(
             lambda state, _: trial.stable_update(state), start, length=ADAM_STEPS
         )
-        return svi.get_params(state), losses[-ADAM_STEPS // 20 :].mean()
+        return svi.get_params(state), jnp.nanmean(losses[-ADAM_STEPS // 20 :])
 
     params, losses = lax.map(climb, jnp.array(LEARNING_RATES))
     best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
@@ -118,7 +118,7 @@ def run_adam(make_guide: Any, case: Case, key: Array, data: Data) -> Outcome:
     guide = make_guide(case.model)
     params = best_adam(case, guide, key, data)
     draws = guide.sample_posterior(key, params, sample_shape=(case.num_draws,), **data)
-    return {"draws": draws, "steps": ADAM_STEPS}
+    return {"draws": draws, "steps": ADAM_STEPS * len(LEARNING_RATES)}
 
 
 def run_laplace(case: Case, key: Array, data: Data) -> Outcome:
@@ -130,7 +130,7 @@ def run_laplace(case: Case, key: Array, data: Data) -> Outcome:
     draws = guide.sample_posterior(
         key, svi.get_params(state), sample_shape=(case.num_draws,), **data
     )
-    return {"draws": draws, "steps": ADAM_STEPS}
+    return {"draws": draws, "steps": ADAM_STEPS * len(LEARNING_RATES)}
 
 
 def run_pathfinder(case: Case, key: Array, data: Data) -> Outcome:

@@ -10,7 +10,8 @@ from benchmarks.methods import METHODS, Method
 DESCRIPTION = """Time and grade methods on cases, in fresh processes and in float64.
 
 The cold clock starts after imports and data loading, and covers compilation and the
-draws. Results already in the output folder are kept, so a second command resumes.
+draws. Results of the same settings in the output folder are kept, so a second command
+resumes; after a change to the code, pass --redo.
 """
 EPILOG = """your own model or method, as --plugin mine.py --cases own:
 

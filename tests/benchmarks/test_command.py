@@ -68,6 +68,7 @@ def test_measures_grades_reports_and_resumes(run, tmp_path):
     assert not records["prior"]["reference_grade"]
     assert "MISS" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").exists()
+    assert run("--methods prior --seed 1")["prior"]["seed"] == 1
 
 
 def test_an_unknown_name_is_refused(run, capsys):
