@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 
 def code(page):
@@ -34,7 +35,7 @@ def test_code_blocks_run(page, tmp_path, capsys):
     assert not re.search("Verdict: (doubtful|bad)", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("example", map(case, sorted(ROOT.glob("examples/*.py"))))
+@pytest.mark.parametrize("example", [case(path) for path in EXAMPLES])
 def test_examples_run(example, capsys):
     runpy.run_path(str(example), run_name="__main__")
     assert "Verdict:" in capsys.readouterr().out

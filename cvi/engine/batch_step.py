@@ -91,9 +91,7 @@ def move(
         )
     control = begin(block, eta)._replace(radius=radius, count=count)
     found = search(block, estimate, eta, control, rate)
-    limited = (found.trials <= 2) & (found.rate < rate) & (found.kl > radius / 8)
-    radius = jnp.maximum(jnp.where(found.trials > 2, 2, 8) * found.kl, 1.0)
-    return Move(found.eta, found.here, radius, limited)
+    return Move(found.eta, found.here, found.radius, found.limited(rate, radius))
 
 
 def settle(blocks: Sequence[FamilyBlock], inputs: Inputs, q: Q, rows: int) -> Q:
@@ -201,9 +199,11 @@ def local_starts(
 def start(
     batched: Batched, inputs: Inputs, rng: np.random.Generator, attempt: int
 ) -> Q:
-    """Start the globals, from clusters in the batch if its labels have any."""
+    """Start the globals, from the batch if it has clusters or an exact posterior."""
     q = {b.name: b.start(inputs, rng, attempt) for b in batched.plan.blocks}
-    if any(b.form.discrete and b.starter.observations for b in batched.locals):
+    clustered = any(b.form.discrete and b.starter.observations for b in batched.locals)
+    # SVI adds differences, so a long first step would round a vague prior away.
+    if clustered or batched.exact:
         q = learn(batched, inputs, q, rng.integers(2**31))
     return {block.name: q[block.name] for block in batched.globals}
 

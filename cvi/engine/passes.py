@@ -22,7 +22,7 @@ from cvi.engine.batch_step import (
     take,
 )
 from cvi.engine.compile import jit
-from cvi.engine.run import MAX_FAILURES, Climb, Search
+from cvi.engine.run import Climb, Search
 from cvi.engine.schedule import Schedule
 from cvi.engine.step import init
 from cvi.graph.batches import on_rows
@@ -82,16 +82,19 @@ class Passes:
     def finish(self) -> Callable[..., tuple[Q, Array, Array]]:
         """Fit every row's locals; then each deterministic global takes a full step.
 
-        Returns q, the shares of the ELBO, and how far the family blocks had to go.
+        Returns q, the shares of the ELBO, and how far those globals had to go.
         """
         plan, plate = self.whole, self.batched.plate
         local = local_blocks(plan, plate)
 
-        def finish(inputs: Inputs, q: Q, seed: Any) -> tuple[Q, Array, Array]:
+        def finish(inputs: Inputs, q: Q) -> tuple[Q, Array, Array]:
             q = {**q, **settle(local, inputs, q, plate.size)}
-            key, one, distance = jax.random.key(seed), jnp.ones(()), jnp.zeros(())
+            # Starts are compared by their shares, so all take the same draws.
+            key, one, distance = jax.random.key(0), jnp.ones(()), jnp.zeros(())
             if plan.joint.field:
-                q[FIELD] = PooledBlock(plan.joint.field).by_row(inputs, q)
+                pool = PooledBlock(plan.joint.field)
+                distance += pool.estimate(inputs, q, None).distance
+                q[FIELD] = pool.by_row(inputs, q)
             for block in plan.factorised.blocks if plan.factorised else ():
                 if block not in local and not block.stochastic:
                     found = move(block, inputs, q, key, one, 1e30 * one, 0 * one)
@@ -128,7 +131,7 @@ class BatchSearch(Search):
         try:
             self.average(climb)
         except KeyboardInterrupt:
-            if not climb.elbos:
+            if not climb.elbos and not self.climbs:
                 raise
             climb.interrupted = True
         if not climb.failed:
@@ -148,12 +151,9 @@ class BatchSearch(Search):
                 passes.one_pass(inputs, (q, schedule), order, seed, self.step_size)
             )
             climb.state = init((), q)
-            climb.elbos.append(float(elbo))
-            climb.rates.append(1 / (1 + float(schedule.memory) * batched.plate.steps))
+            climb.record(elbo, 1 / (1 + schedule.memory * batched.plate.steps))
             self.report(len(self.climbs), climb)
-            bad = np.sum(~np.isfinite(climb.elbos[-4 * MAX_FAILURES :]))
-            if bad >= min(MAX_FAILURES, len(climb.elbos)):
-                climb.failed = True
+            if climb.failed:
                 return
             averaging = schedule.stalls >= stalls(batched)[1] and np.isfinite(elbo)
             close = averaging and schedule.error < passes.tolerance
@@ -164,9 +164,10 @@ class BatchSearch(Search):
         passes = self.passes
         local = local_blocks(passes.whole, passes.batched.plate)
         inputs = local_starts(local, self.inputs, self.rng)
-        q, shares, distance = jax.device_get(
-            passes.finish(inputs, climb.state.q, self.rng.integers(2**31))
-        )
+        q, shares, distance = jax.device_get(passes.finish(inputs, climb.state.q))
         climb.state, climb.shares = init(self.blocks, q), [shares]
         climb.failed = not np.isfinite(shares).all()
-        climb.converged &= bool(distance < DISAGREEMENT * passes.tolerance)
+        # The last step of an exact plan is right wherever it began.
+        agrees = passes.batched.exact or distance < DISAGREEMENT * passes.tolerance
+        if climb.converged and not agrees:
+            climb.converged, climb.misled = False, True

@@ -34,7 +34,15 @@ class Climb:
     converged: bool = False
     failed: bool = False
     interrupted: bool = False
+    misled: bool = False  # Whether its batches settled where all rows do not.
     pace: Pace = field(default_factory=Pace)
+
+    def record(self, elbo: Any, rate: Any) -> None:
+        """Note a step, and give up after too many without a finite ELBO."""
+        self.elbos.append(float(elbo))
+        self.rates.append(float(rate))
+        bad = np.sum(~np.isfinite(self.elbos[-4 * MAX_FAILURES :]))
+        self.failed = bool(bad >= min(MAX_FAILURES, len(self.elbos)))
 
     @property
     def settled_shares(self) -> np.ndarray:
@@ -90,7 +98,6 @@ class Search:
     one_step: bool  # Whether the first step is known to be the last.
     report: Callable[[int, Climb], None]
     climbs: list[Climb] = field(default_factory=list)
-    failures: list[Climb] = field(default_factory=list)
 
     @property
     def best(self) -> Climb:
@@ -133,7 +140,8 @@ class Search:
         for attempt in range(most + MAX_ATTEMPTS):
             q = self.start(attempt)
             climb = self.climb(q if attempt else adjust(q))
-            (self.failures if climb.failed else self.climbs).append(climb)
+            if not climb.failed:
+                self.climbs.append(climb)
             count = len(self.climbs)
             if (
                 climb.interrupted
@@ -184,10 +192,7 @@ class Search:
 
         climb.state, info = climb.pace.advance(self.blocks, take, climb.state)
         climb.shares.append(np.asarray(info.shares))
-        climb.elbos.append(float(info.shares.sum()))
-        climb.rates.append(float(info.rate))
-        bad = np.sum(~np.isfinite(climb.elbos[-4 * MAX_FAILURES :]))
-        climb.failed = bad >= min(MAX_FAILURES, len(climb.elbos))
+        climb.record(info.shares.sum(), info.rate)
         settled = bool(info.converged) or self.one_step
         climb.converged = settled and bool(np.isfinite(climb.elbos[-1]))
         return info

@@ -37,6 +37,15 @@ class Search(NamedTuple):
     there: Estimate
     done: Array
 
+    def limited(self, rate: Array, radius: Array) -> Array:
+        """Whether the trust region, and not the ELBO, cut the step short of `rate`."""
+        return (self.trials <= 2) & (self.rate < rate) & (self.kl > radius / 8)
+
+    @property
+    def radius(self) -> Array:
+        """Of the next step's trust region."""
+        return jnp.maximum(jnp.where(self.trials > 2, 2, 8) * self.kl, 1.0)
+
 
 def init(blocks: Sequence[Block], q: Q) -> State:
     return State(q, {block.name: begin(block, q[block.name]) for block in blocks})
@@ -83,10 +92,7 @@ def guarded_update(
         return block.estimate(inputs, {**q, block.name: eta}, noise)
 
     found = search(block, estimate, q[block.name], control, rate)
-    limited = (
-        (found.trials <= 2) & (found.rate < rate) & (found.kl > control.radius / 8)
-    )
-    radius = jnp.maximum(jnp.where(found.trials > 2, 2, 8) * found.kl, 1.0)
+    limited = found.limited(rate, control.radius)
     distance = (found.here if block.stochastic else found.there).distance
     remaining = distance
     if not block.stochastic:
@@ -94,7 +100,7 @@ def guarded_update(
         cornered = (found.trials > 3) & (distance < block.roughness)
         remaining *= jnp.where(cornered, found.rate**2, 1.0)
     control = advance(
-        block, control._replace(radius=radius), found.eta, remaining, limited
+        block, control._replace(radius=found.radius), found.eta, remaining, limited
     )
     share = jnp.where(jnp.isfinite(distance), found.there.share, jnp.nan)
     return found.eta, control, share, found.rate

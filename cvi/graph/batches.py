@@ -1,16 +1,16 @@
 """Read a model on one batch of a subsampled plate, its rows and weights as data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.primitives import Messenger
 
 from cvi.graph.expression import ancestry
-from cvi.graph.model import Data, Factor
+from cvi.graph.model import Data, Factor, Model
 from cvi.graph.reader import Reading, read, whole_plates
 from cvi.graph.sites import Site, trailing
 
@@ -56,7 +56,7 @@ class noting_plates(whole_plates):
         super().process_message(msg)
 
 
-class one_batch(Messenger):
+class one_batch(whole_plates):
     """Give a plate these rows, and weigh its sites by row in place of its own scale."""
 
     def __init__(self, plate: Plate, rows: Array, weights: Array) -> None:
@@ -76,6 +76,8 @@ class one_batch(Messenger):
                     weights = trailing(self.weights, -1 - frame.dim)
                     scale = 1.0 if msg["scale"] is None else msg["scale"]
                     msg["scale"] = scale * (batch / size) * weights
+        else:
+            super().process_message(msg)
 
 
 def read_batch(
@@ -102,6 +104,7 @@ def read_subsampling(
             return Subsampling(tuple(found.values()), None)
         raise
     plates = tuple(found.values())
+    refuse_escapes(model, args, kwargs, plates)
     # A batch of one row broadcasts over the whole plate without an error.
     single = len(plates) == 1 and plates[0].batch == 1
     streams = single and is_stream(model, args, kwargs, plates[0])
@@ -112,11 +115,51 @@ def is_stream(
     model: Callable[..., Any], args: Sequence[Any], kwargs: dict, plate: Plate
 ) -> bool:
     """Whether a plate observes a batch that its indices do not pick."""
-    try:
-        graph = read_batch(model, args, kwargs, plate).build()
-    except Exception:
+    if not (graph := batch_graph(model, args, kwargs, plate)):
         return False
     factors = [factor for factor in graph.factors.values() if plate.holds(factor)]
-    equations = ancestry(factor.log_prob for factor in factors)
-    indexed = any(graph.data[0] in equation.inputs for equation in equations)
+    indexed = any(reads_rows(graph, factor) for factor in factors)
     return not indexed and any(factor.observed for factor in factors)
+
+
+def subsampled_plates(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict
+) -> tuple[Plate, ...]:
+    """Those that the model reaches, which may be given only a part of its data."""
+    found: dict[str, Plate] = {}
+    with suppress(Exception):
+        read(model, args, kwargs, partial(noting_plates, found))
+    return tuple(found.values())
+
+
+def refuse_escapes(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict,
+    plates: Iterable[Plate],
+) -> None:
+    """A site that is rescaled by hand would keep that scale when it gets all rows."""
+    for plate in plates:
+        if not (graph := batch_graph(model, args, kwargs, plate)):
+            continue
+        for factor in graph.factors.values():
+            if not plate.holds(factor) and reads_rows(graph, factor):
+                raise ValueError(
+                    f"Site {factor.name!r} reads a batch of plate {plate.name!r} from "
+                    "outside the plate, so its weight among all rows is unknown. Move "
+                    "it inside and let the plate rescale it, or drop subsample_size "
+                    "and any scale that makes up for it."
+                )
+
+
+def batch_graph(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict, plate: Plate
+) -> Model | None:
+    """None if the model does not run on a batch."""
+    with suppress(Exception):
+        return read_batch(model, args, kwargs, plate).build()
+
+
+def reads_rows(graph: Model, factor: Factor) -> bool:
+    """Whether the indices of a batch reach a factor."""
+    return any(graph.data[0] in e.inputs for e in ancestry([factor.log_prob]))

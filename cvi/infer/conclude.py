@@ -84,6 +84,7 @@ def course(plan: Plan, search: Search, improper: tuple[str, ...]) -> Course:
         converged=best.converged,
         exhausted=len(best.elbos) >= search.max_steps,
         interrupted=search.climbs[-1].interrupted,
+        misled=best.misled,
         improper=improper,
         starts=len(search.climbs),
         rivals=len(search.rivals()),

@@ -18,7 +18,7 @@ from cvi.engine.passes import BatchSearch
 from cvi.engine.run import Climb, Search
 from cvi.engine.scout import scout
 from cvi.graph.arguments import Arguments
-from cvi.graph.batches import read_subsampling
+from cvi.graph.batches import read_subsampling, refuse_escapes, subsampled_plates
 from cvi.graph.diagnose import diagnose
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
@@ -105,13 +105,14 @@ class CVI:
         model, choices = self.model, (self.families or {}, self.blocks)
         if self.mesh is None:
             return router(model, arguments, choices), partial(Source, model, arguments)
-        settings: list[Any] = [rng.bit_generator.state, sorted(self.families or ())]
+        settings: list[Any] = [rng.bit_generator.state, family_names(self.families)]
         settings += [self.blocks, self.step_size, self.max_steps, self.num_starts]
         settings += jax.tree.leaves(self.init and self.init._resume)
         reading, source = read_on_mesh(
             model, arguments, line(self.mesh), self.rows, settings
         )
         # On a mesh no plate is subsampled.
+        refuse_escapes(model, *arguments, subsampled_plates(model, *arguments))
         return partial(
             choose_route, model, arguments, screen(reading), (), choices
         ), source
@@ -201,6 +202,14 @@ def router(
     if not whole:
         raise refuse_stream(plates[0])
     return partial(choose_route, model, arguments, screen(whole), plates, choices)
+
+
+def family_names(families: Mapping[str, Any] | None) -> list[tuple[str, str]]:
+    """A description of `families=` that is the same in every process."""
+    return sorted(
+        (site, getattr(family, "__name__", type(family).__name__))
+        for site, family in (families or {}).items()
+    )
 
 
 def rank(fit: Fit) -> int:

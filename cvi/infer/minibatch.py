@@ -129,8 +129,8 @@ def plan_stream(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
     if reason := obstacle(found.batched.plan, plate):
         raise ValueError(
             f"AutoCVI cannot fit a stream in plate {plate.name!r}: {reason}. "
-            "Pass all rows and index them by the plate, or give the local latents "
-            "conjugate families with families=."
+            "Pass all rows and index them by the plate. Or use proper priors, and give "
+            "any local latents conjugate families with families=."
         )
     return found
 

@@ -68,20 +68,21 @@ class PooledBlock(Block):
         gradient = sum(
             a.rows.rmatvec(t.shift - t.precision * a(pool.mean)) for a, t in pairs
         )
-        change = sum(gram(a.rows, t.precision) for a, t in pairs) - pool.precision
-        lower = pool.factor().cholesky
+        target = sum(gram(a.rows, t.precision) for a, t in pairs)
+        lower, change = pool.factor().cholesky, target - pool.precision
         whitened = solve_lower(lower, solve_lower(lower, change).T)
         distance = jnp.sum(solve_lower(lower, jnp.asarray(gradient)) ** 2) / 2
         elbo = total + self.size / 2 - gaussian.log_peak()
         distance += jnp.sum(whitened**2) / 4 + 0 * elbo
-        return Estimate(elbo, elbo, (gradient, change), distance)
+        return Estimate(elbo, elbo, (gradient, target), distance)
 
     def share(self, inputs: Inputs, q: Q, noise: None) -> Array:
         return self.estimate(inputs, q, noise).share
 
     def move(self, eta: Pool, direction: tuple[Array, Array], rate: Array) -> Pool:
-        gradient, change = direction
-        moved = Pool(eta.mean, eta.precision + rate * change)
+        gradient, target = direction
+        # In this form a full step does not round a vague prior's precision to zero.
+        moved = Pool(eta.mean, (1 - rate) * eta.precision + rate * target)
         return moved._replace(mean=eta.mean + rate * moved.factor().solve(gradient))
 
     def kl(self, eta: Pool, other: Pool) -> Array:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from numpyro.distributions import ImproperUniform
+
 from cvi.graph.batches import Plate
 from cvi.graph.model import Model
 from cvi.messages.block import Block
@@ -96,4 +98,8 @@ def obstacle(plan: Plan, plate: Plate) -> str | None:
         return "the field is conditional on outer latents, and is solved from all rows"
     if field and field.packing.size > MAX_POOLED:
         return f"the field has more than {MAX_POOLED:,} latents"
+    for name in field.packing.names if field and plan.exact else ():
+        # An exact average cannot skip a batch that leaves q improper.
+        if plan.model.factors[name].kind is ImproperUniform:
+            return f"{name!r} has a flat prior, which one batch may leave improper"
     return None

@@ -128,7 +128,7 @@ class Fit:
     def print_summary(
         self, prob: float = 0.9, exclude_deterministic: bool = True
     ) -> None:
-        """Print each latent's mean, sd, median and interval, and the verdict."""
+        """Summarise up to 50 entries of each latent, and print the verdict."""
         draws = self._typical(deterministic=not exclude_deterministic)
         print(f"{summary.table(draws, prob, summary.PRINTED)}\n\n{self!r}")
 

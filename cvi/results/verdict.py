@@ -38,6 +38,7 @@ class Course(NamedTuple):
     converged: bool
     exhausted: bool  # Whether it took every step that it was allowed.
     interrupted: bool
+    misled: bool  # Whether batches settled where all rows do not.
     improper: tuple[str, ...]  # Latents whose spread has no bound.
     starts: int
     rivals: int  # Starts that found another optimum of comparable ELBO.
@@ -82,6 +83,13 @@ def of_course(course: Course) -> Iterator[Finding]:
             f"The spread of {names(course.improper)} is without bound, so the "
             "posterior is probably improper.",
             "Give them a proper prior, or remove what the data cannot identify.",
+        )
+    elif course.misled:
+        yield Finding(
+            "bad",
+            "The fit by batches disagrees with a step on all rows.",
+            "Compute statistics such as a mean or a minimum from all rows rather than "
+            "from a batch, or drop subsample_size.",
         )
     elif not course.converged and (course.interrupted or course.exhausted):
         cause = "was interrupted" if course.interrupted else "ran out of steps"

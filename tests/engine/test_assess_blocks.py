@@ -1,4 +1,4 @@
-"""A plan that cuts dependences is good only on evidence, even from a single start."""
+"""A plan that cuts dependences is good only on evidence, even if its starts agree."""
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ X = rng.normal(size=(100, 1)) + 0.02 * rng.normal(size=(100, 2))  # Nearly twins
 Y = X.mean(1) + 0.5 * rng.normal(size=100)
 
 
-def verdicts(model, *args, seeds=4, **options):
-    method = cvi.CVI(model, num_starts=1, progress_bar=False, **options)
+def verdicts(model, *args, seeds=4, num_starts=2, **options):
+    method = cvi.CVI(model, num_starts=num_starts, progress_bar=False, **options)
     return {
         method.run(jax.random.key(i), *args).diagnostics.verdict for i in range(seeds)
     }
@@ -53,4 +53,5 @@ def two_slopes(x, y):
 def test_a_cut_is_good_only_where_it_loses_nothing():
     apart, cut = np.random.default_rng(1).normal(size=(100, 2)), [("a",), ("b",)]
     assert verdicts(two_slopes, apart, Y, blocks=cut) == {"good"}
+    assert verdicts(two_slopes, apart, Y, blocks=cut, num_starts=1) == {"doubtful"}
     assert "good" not in verdicts(two_slopes, apart / 2 + X, Y, blocks=cut)

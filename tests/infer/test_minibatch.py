@@ -1,5 +1,7 @@
 """Subsampled plates and streams, against closed forms and fits of all rows."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -330,3 +332,47 @@ def test_batches_that_disagree_with_all_rows_do_not_converge():
 
     with pytest.warns(UserWarning, match="Verdict: bad"):
         assert not run(model, mixture_data()[0], num_starts=1).converged
+
+
+@pytest.mark.slow
+def test_a_field_is_checked_against_all_rows():
+    def model(x, y):
+        w = sample("w", dist.Normal(0, 5).expand([2]).to_event(1))
+        with plate("row", len(y), 100) as rows:
+            rate = jnp.exp(w[0] + w[1] * (x[rows] - x[rows].min()))
+            sample("y", dist.Poisson(rate), obs=y[rows])
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=2000)
+    with pytest.warns(UserWarning, match="Verdict: bad.*disagrees with a step on all"):
+        run(model, x, rng.poisson(np.exp(1 + 0.8 * x)))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_batch_that_is_rescaled_by_hand_is_refused(sharded):
+    def model(y):
+        rate = sample("rate", dist.Gamma(2.0, 1.0))
+        with plate("row", len(y), 10) as rows:
+            batch = y[rows]
+        with numpyro.handlers.scale(scale=len(y) / 10):
+            sample("y", dist.Poisson(rate), obs=batch)
+
+    mesh = jax.make_mesh((1,), ("rows",)) if sharded else None
+    with pytest.raises(ValueError, match=r"'y' reads a batch of plate 'row'"):
+        run(model, COUNTS, mesh=mesh)
+
+
+def test_a_stream_of_sorted_groups_is_exact_or_refused():
+    def model(prior, group, y):
+        mean = sample("mean", prior.expand([2]))
+        with plate("row", 200, len(y)):
+            sample("y", dist.Normal(mean[group], 10.0), obs=y)
+
+    group = np.repeat([0, 1], 100)
+    y = 100 + 400 * group + np.random.default_rng(0).normal(0, 10, 200)
+    batches = list(zip(np.split(group, 10), np.split(y, 10), strict=True))
+    guide, params, _ = stream(partial(model, dist.Normal(0, 1e4)), batches)
+    assert_moments(draws(guide, params)["mean"], y.reshape(2, -1).mean(axis=1), 1.0)
+    flat = dist.ImproperUniform(dist.constraints.real, (), ())
+    with pytest.raises(ValueError, match="'mean' has a flat prior"):
+        stream(partial(model, flat), batches)

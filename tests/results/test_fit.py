@@ -92,7 +92,7 @@ def test_displays_carry_the_verdict(grouped, capsys):
         assert f"Verdict: {fit.diagnostics.verdict}" in shown
     fit.print_summary(0.5, exclude_deterministic=False)
     text = capsys.readouterr().out
-    assert "mu[59]" in text and "25.0%" in text
+    assert "mu[49]" in text and "mu: 10 more" in text and "25.0%" in text
 
 
 def test_plot_shows_every_start(grouped):
