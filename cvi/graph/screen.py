@@ -25,7 +25,8 @@ def screen(reading: Reading) -> Reading:
     key, model = reading.fingerprint, built(reading.fingerprint, reading.build)
     check_values(model, views)
     if places := missing.gaps(model, views):
-        filled = built((key, places), lambda: missing.fill(model, places))
+        # The filled graph shares nodes with this one, so its key keeps this one alive.
+        filled = built((model, places), lambda: missing.fill(model, places))
         if missing.is_faithful(model, filled, views):
             key, model = (key, places), filled
     check_indices(model, views)

@@ -1,5 +1,6 @@
 """Data as users hold them give the fit of clean float64 arrays."""
 
+import gc
 from functools import partial
 
 import jax
@@ -231,6 +232,12 @@ def test_masked_covariates_of_a_nonconjugate_model():
 def test_nan_under_a_mask_is_refused_once_the_mask_is_lifted(x):
     with pytest.raises(ValueError, match=r"'y'.*NaN"):
         run(regression, x, with_gaps(Y) if x is X else Y, np.ones(6, bool))
+
+
+def test_masked_covariates_after_an_earlier_fit_is_collected():
+    for _ in range(2):
+        assert run(regression, with_gaps(X), Y, KEPT).elbo == evidence(X[KEPT], Y[KEPT])
+        gc.collect()
 
 
 def test_nan_under_obs_mask():
