@@ -403,8 +403,8 @@ def sharp_labels(rng: Generator, amplitude: float) -> Data:
     return {"root": root, "y": rng.binomial(1, expit(root @ rng.normal(size=60)))}
 
 
-def nuts_on(twin: Model, *sites: str) -> Callable[[Model, Data], Truth]:
-    return lambda model, data: by_nuts(twin, data, *sites)
+def nuts_on(twin: Model, *sites: str, **options: Any) -> Callable[[Model, Data], Truth]:
+    return lambda model, data: by_nuts(twin, data, *sites, **options)
 
 
 def grid(view: View = np.asarray, **axes: Any) -> Callable[[Model, Data], Truth]:
@@ -475,7 +475,8 @@ CASES = {case.name: case for case in [
     Case("student_groups", student_groups, solve_student_groups,
          lambda rng: {"y": rng.normal(rng.standard_t(3, 30))}),
     Case("volatility", volatility,
-         nuts_on(non_centred_volatility, "step", "level", "h"), returns),
+         nuts_on(non_centred_volatility, "step", "level", "h", target_accept_prob=0.99),
+         returns),
     Case("gp_amplitude_3", gp_labels, GP_NUTS, partial(sharp_labels, amplitude=3)),
     Case("gp_amplitude_20", gp_labels, GP_NUTS, partial(sharp_labels, amplitude=20)),
 ]}
