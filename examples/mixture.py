@@ -30,7 +30,7 @@ def mixture(x: np.ndarray, num_components: int) -> None:
 iris = load_iris()
 # The verdict warns of several modes: any permutation of the labels fits equally well.
 fit = cvi.CVI(mixture).run(jax.random.key(0), iris.data, 3)
-print(fit.plan, end="\n\n")
+print(fit.plan, fit, sep="\n\n", end="\n\n")
 
 labels = np.asarray(fit.marginal("z").logits).argmax(axis=1)
 for species, name in enumerate(iris.target_names):

@@ -44,5 +44,5 @@ def model(y: np.ndarray) -> None:
 
 y = np.random.default_rng(0).uniform(size=10)
 fit = cvi.CVI(model, families={"limit": Pareto}).run(jax.random.key(0), y)
-print(fit.plan, end="\n\n")
+print(fit.plan, fit, sep="\n\n", end="\n\n")
 print(f"The fit is Pareto with α = {fit.marginal('limit').alpha:.3f}; the truth is 12.")
