@@ -8,6 +8,8 @@ from hypothesis import settings
 
 # Compilation is most of the tests' time, and this level halves it.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# Each worker has one core, on which further BLAS threads only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
