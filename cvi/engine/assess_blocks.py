@@ -18,7 +18,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from cvi.devices.sharded import fetch
-from cvi.engine.weights import Evidence, weigh
+from cvi.engine.weights import NEGLIGIBLE_MASS, Evidence, Undefined, weigh
 from cvi.families.host import draw_members
 from cvi.graph.cost import cost
 from cvi.graph.model import Data, Values
@@ -65,7 +65,11 @@ def assess(
         else moment_gap(draws[b.latent], truth.values, fitted.values)
         for b in plan.blocks
     ]
-    return Evidence(sites, truth.pareto_k, truth.ess, False, max(gaps), cut)
+    share = fitted.values[~(found.log_p < np.inf)].sum()
+    undefined = Undefined(share, {}) if share >= NEGLIGIBLE_MASS else None
+    return Evidence(
+        sites, truth.pareto_k, truth.ess, False, max(gaps), cut, undefined=undefined
+    )
 
 
 def moment_gap(x: np.ndarray, truth: np.ndarray, fitted: np.ndarray) -> float:
@@ -116,10 +120,14 @@ class Test:
 
     @property
     def odds(self) -> np.ndarray:
-        """Of each temperature. Coupled labels can hide a mode many changes away."""
+        """Of each temperature for a member, in each way of drawing; all are as likely.
+
+        Widening about one member keeps many draws effective. Coupled labels can also
+        hide a mode many changes away, so half of their draws widen every other member.
+        """
         coupled = any(block.form.discrete for block in self.drawn)
-        widened = 0.5 if coupled else min(0.3, 1 / max(self.members, 1))
-        return np.array([1 - widened, *[widened / 3] * 3])
+        shares = [min(0.3, 1 / max(self.members, 1)), *[0.5] * coupled]
+        return np.array([[1 - share, *[share / 3] * 3] for share in shares])
 
     @cached_property
     def prepare(self) -> Any:
@@ -143,8 +151,8 @@ class Test:
         self, block: FamilyBlock, tempered: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """Draw each member from a random power of q."""
-        shape = (self.count, *block.form.batch_shape, 1)
-        choice = rng.choice(len(TEMPERATURES), shape, p=self.odds)
+        shape = (self.count // len(self.odds), *block.form.batch_shape, 1)
+        choice = np.concatenate([rng.choice(len(p), shape, p=p) for p in self.odds])
         eta = np.take_along_axis(tempered, choice, 0)
         return draw_members(block.form.family, eta, rng, 1)[0]
 
@@ -152,15 +160,14 @@ class Test:
     def weigh(self) -> Any:
         def one(data: Data, params: Values, tempered: Values, draw: Values) -> Weighed:
             values, indicators = dict(params), {}
-            log_q = log_proposal = jnp.zeros(())
+            log_q, by_way = jnp.zeros(()), jnp.zeros(len(self.odds))
             for block in self.drawn:
                 form, x = block.form, draw[block.latent]
                 values[block.latent] = form.typed(x)
                 logs = form.log_density(tempered[block.latent], values[block.latent])
                 log_q += logs[0].sum()
-                log_proposal += logsumexp(
-                    jnp.moveaxis(logs, 0, -1), -1, self.odds
-                ).sum()
+                by_member = logs.reshape(len(logs), -1).T
+                by_way += logsumexp(by_member[:, None] + np.log(self.odds), -1).sum(0)
                 if form.discrete:
                     indicators[block.latent] = form.family.statistics(x)
             summed = [term.factor for terms in self.labels.values() for term in terms]
@@ -169,6 +176,7 @@ class Test:
             for block, terms in self.labels.items():
                 total, indicators[block.latent] = sum_out(block, terms, data, values)
                 log_p += total
+            log_proposal = logsumexp(by_way) - np.log(len(by_way))
             return Weighed(log_p, log_q, log_proposal, indicators)
 
         def weigh(

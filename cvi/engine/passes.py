@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cvi.devices.compile import jit
 from cvi.engine import schedule as schedules
 from cvi.engine.batch_step import (
     Pacing,
@@ -21,7 +22,6 @@ from cvi.engine.batch_step import (
     start,
     take,
 )
-from cvi.engine.compile import jit
 from cvi.engine.run import Climb, Search
 from cvi.engine.schedule import Schedule
 from cvi.engine.step import init
@@ -125,18 +125,19 @@ class BatchSearch(Search):
         data = on_rows(inputs.data, rows, np.full(batch, size / batch))
         return start(batched, inputs._replace(data=data), self.rng, attempt)
 
-    def climb(self, q: Q) -> Climb:
+    def begin(self, q: Q) -> Climb:
         blocks = self.passes.batched.globals
-        climb = Climb(init((), {block.name: q[block.name] for block in blocks}))
+        return Climb(init((), {block.name: q[block.name] for block in blocks}))
+
+    def climb(self, climb: Climb) -> None:
+        """An interrupt, even in the last step, leaves time for that step."""
         try:
             self.average(climb)
-        except KeyboardInterrupt:
-            if not climb.elbos and not self.climbs:
-                raise
-            climb.interrupted = True
-        if not climb.failed:
             self.finish(climb)
-        return climb
+        except KeyboardInterrupt:
+            if climb.elbos and not climb.shares:
+                self.finish(climb)
+            raise
 
     def average(self, climb: Climb) -> None:
         """Pass over the rows until the error has twice been below the tolerance."""
@@ -161,6 +162,8 @@ class BatchSearch(Search):
             climb.converged = precise >= (1 if batched.exact else 2)
 
     def finish(self, climb: Climb) -> None:
+        if climb.failed:
+            return
         passes = self.passes
         local = local_blocks(passes.whole, passes.batched.plate)
         inputs = local_starts(local, self.inputs, self.rng)

@@ -66,7 +66,9 @@ class Proposal(NamedTuple):
         log_det = np.linalg.slogdet(self.root)[1] + self.warp.log_slope(y)
         return -terms.sum(axis=1) / 2 - log_det
 
-    def refit(self, theta: np.ndarray, weights: Weights) -> "Proposal":
+    def refit(
+        self, theta: np.ndarray, weights: Weights, max_skew: float = MAX_SKEW
+    ) -> "Proposal":
         """Move towards the weighted moments, as far as the weights can be trusted."""
         values, size = weights.truncated(), len(self.mean)
         ess = 1 / np.sum(values**2)
@@ -76,7 +78,7 @@ class Proposal(NamedTuple):
         # To first order, a skew c gives a skewness of 1.7 c.
         skew = self.warp.skew + skewness / 1.7 * ess / (ess + 100)
         warp = self.warp._replace(
-            skew=np.clip(np.nan_to_num(skew), -MAX_SKEW, MAX_SKEW)
+            skew=np.clip(np.nan_to_num(skew), -max_skew, max_skew)
         )
 
         white, trust = self.whiten(warp.invert(theta)), ess / (ess + 2 * size)

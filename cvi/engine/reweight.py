@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpyro.distributions import Cauchy, HalfCauchy
 
-from cvi.engine.compile import jit
+from cvi.devices.compile import jit
 from cvi.engine.proposal import Proposal
 from cvi.engine.weights import SOUND_K, Weights, heavy_tails, weigh
 from cvi.messages.batching import batch_size, batched
@@ -65,6 +65,12 @@ def compile_probe(joint: Joint) -> Callable[..., Probe]:
     return jit(probes, joint.work, static_argnums=4)
 
 
+def height(found: Probe, corrected: bool) -> np.ndarray:
+    """The bound at each θ, with or without the tilt's correction."""
+    bound = np.asarray(found.bound)
+    return bound + np.asarray(found.tilt.gap) if corrected and found.tilt else bound
+
+
 @dataclass
 class Sample:
     """Probes of θ from a growing mixture of proposals, all of which count."""
@@ -74,6 +80,7 @@ class Sample:
     inputs: Inputs
     q: Q
     rng: np.random.Generator
+    enough: Callable[[], bool] = lambda: False  # Asked after each batch; it may raise.
 
     def __post_init__(self) -> None:
         self.effort = effort(self.joint, self.inputs)
@@ -93,14 +100,17 @@ class Sample:
     def extend(self, proposal: Proposal) -> None:
         points, draws, batch = vars(self.effort).values()
         theta = proposal.sample(self.rng, points)
-        for part in np.split(theta, points // batch):
-            found = self.probe(*self.arguments(part))
+        for count, part in enumerate(np.split(theta, points // batch), 1):
+            found = jax.block_until_ready(self.probe(*self.arguments(part)))
             stored = (
                 sum(x.size for x in jax.tree.leaves(found.precision)) * points / batch
             )
             if draws and stored > MAX_STORED and self.joint.outer.size:
                 found = found._replace(precision=None)
             self.batches.append(found)
+            if self.enough():
+                theta = theta[: count * batch]
+                break
         self.proposals.append(proposal)
         earlier = np.logaddexp(self.log_mixture, proposal.log_density(self.theta))
         new = np.logaddexp.reduce([x.log_density(theta) for x in self.proposals])
@@ -114,12 +124,19 @@ class Sample:
     def log_proposal(self) -> np.ndarray:
         return self.log_mixture - np.log(len(self.proposals))
 
+    def target(self, corrected: bool = True) -> np.ndarray:
+        """The log density of each θ."""
+        return self.gather(lambda p: height(p, corrected))
+
+    def target_at(self, theta: np.ndarray, corrected: bool = True) -> np.ndarray:
+        """The same at any points, which do not join the sample."""
+        batch = self.effort.batch
+        padded = np.resize(theta, (-(-len(theta) // batch), batch, theta.shape[1]))
+        found = [height(self.probe(*self.arguments(x)), corrected) for x in padded]
+        return np.concatenate(found)[: len(theta)]
+
     def weights(self, corrected: bool = True) -> Weights:
-        """Weights on θ from its bound, with or without the tilt's correction."""
-        target = self.gather(lambda p: p.bound)
-        if corrected and self.batches[0].tilt:
-            target = target + self.gather(lambda p: p.tilt.gap)
-        return weigh(target - self.log_proposal())
+        return weigh(self.target(corrected) - self.log_proposal())
 
     def joint_weights(self) -> Weights | None:
         """Weights on each draw of (θ, x), where they differ from those on θ."""

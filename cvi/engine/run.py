@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch, magnitude
 from cvi.engine.accelerate import Pace
-from cvi.engine.compile import jit
 from cvi.engine.step import Info, State, init, step
 from cvi.messages.block import Block, Inputs, Q
 
@@ -33,7 +33,6 @@ class Climb:
     rates: list[float] = field(default_factory=list)
     converged: bool = False
     failed: bool = False
-    interrupted: bool = False
     misled: bool = False  # Whether its batches settled where all rows do not.
     pace: Pace = field(default_factory=Pace)
 
@@ -72,7 +71,7 @@ class Climb:
 
     @property
     def elbo(self) -> float:
-        return float(self.settled_shares.sum())
+        return float(self.settled_shares.sum()) if self.shares else -np.inf
 
 
 def compile_step(blocks: Sequence[Block], work: float) -> Step:
@@ -96,7 +95,7 @@ class Search:
     max_steps: int
     step_size: float
     one_step: bool  # Whether the first step is known to be the last.
-    report: Callable[[int, Climb], None]
+    report: Callable[[int, Climb], None] = lambda start, climb: None
     climbs: list[Climb] = field(default_factory=list)
 
     @property
@@ -139,15 +138,9 @@ class Search:
         """
         for attempt in range(most + MAX_ATTEMPTS):
             q = self.start(attempt)
-            climb = self.climb(q if attempt else adjust(q))
-            if not climb.failed:
-                self.climbs.append(climb)
+            self.attempt(q if attempt else adjust(q))
             count = len(self.climbs)
-            if (
-                climb.interrupted
-                or count >= most
-                or (count >= starts and self.confirmed())
-            ):
+            if count >= most or (count >= starts and self.confirmed()):
                 return
             if self.one_step:
                 return
@@ -159,24 +152,28 @@ class Search:
         best = self.best
         return not best.converged or sum(self.tie(c, best) for c in self.climbs) > 1
 
-    def climb(self, q: Q) -> Climb:
-        climb = Climb(init(self.blocks, q))
-        leader = self.best if self.climbs else None
+    def attempt(self, q: Q) -> Climb:
+        """Climb from q, and keep the start if it has an ELBO, even on an interrupt."""
+        climb = self.begin(q)
         try:
-            while len(climb.elbos) < self.max_steps:
-                info = self.advance(climb)
-                self.report(len(self.climbs), climb)
-                if climb.converged or climb.failed:
-                    break
-                if climb.is_lost() or (
-                    leader and self.is_redundant(climb, leader, bool(info.arrived))
-                ):
-                    break
-        except KeyboardInterrupt:
-            if not climb.elbos and not leader:
-                raise
-            climb.interrupted = True
+            self.climb(climb)
+        finally:
+            if not climb.failed and np.isfinite(climb.elbo):
+                self.climbs.append(climb)
         return climb
+
+    def begin(self, q: Q) -> Climb:
+        return Climb(init(self.blocks, q))
+
+    def climb(self, climb: Climb) -> None:
+        leader = self.best if self.climbs else None
+        while len(climb.elbos) < self.max_steps:
+            info = self.advance(climb)
+            self.report(len(self.climbs), climb)
+            if climb.converged or climb.failed or climb.is_lost():
+                break
+            if leader and self.is_redundant(climb, leader, bool(info.arrived)):
+                break
 
     def arguments(self, state: State) -> tuple:
         """What `step` takes."""
@@ -191,8 +188,8 @@ class Search:
             return state, jax.device_get(info)
 
         climb.state, info = climb.pace.advance(self.blocks, take, climb.state)
-        climb.shares.append(np.asarray(info.shares))
         climb.record(info.shares.sum(), info.rate)
+        climb.shares.append(np.asarray(info.shares))
         settled = bool(info.converged) or self.one_step
         climb.converged = settled and bool(np.isfinite(climb.elbos[-1]))
         return info

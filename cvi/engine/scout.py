@@ -7,7 +7,7 @@ import numpy as np
 from numpyro.distributions import ImproperUniform
 from scipy.special import logsumexp
 
-from cvi.engine.compile import CHEAP
+from cvi.devices.compile import CHEAP
 from cvi.engine.reweight import Sample
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.graph.cost import is_bounded
@@ -28,15 +28,13 @@ def scout(search: Search, joint: Joint, probe: Callable[..., Probe]) -> None:
     affordable = 0 < size <= MAX_SIZE and joint.work < CHEAP and is_bounded(rows)
     if not (affordable and search.climbs and search.best.converged):
         return
-    if search.climbs[-1].interrupted:
-        return
     q = search.best.state.q
     sample = Sample(joint, probe, search.inputs, q, search.rng)
     theta, log_volume = scatter(
         joint.prior_frame(search.inputs), sample.effort.batch, search.rng
     )
     theta[0] = q[OUTER].mean
-    bound = np.asarray(probe(*sample.arguments(theta)).bound)
+    bound = sample.target_at(theta, corrected=False)
     # A point matters if it is nearly as high as the optimum, or may hold as much mass.
     breadth = np.maximum(log_volume - jax.device_get(q[OUTER]).entropy(), 0)
     score = np.nan_to_num(bound - bound[0] + breadth, nan=-np.inf, posinf=-np.inf)
@@ -51,11 +49,7 @@ def scout(search: Search, joint: Joint, probe: Callable[..., Probe]) -> None:
             return
         score[index], height = -np.inf, max(height, bound[index])
         root, log_det = FIRST_SCALE * np.eye(size), np.array(size * np.log(FIRST_SCALE))
-        climb = search.climb({**q, OUTER: Gaussian(theta[index], root, log_det)})
-        if not climb.failed:
-            search.climbs.append(climb)
-        if climb.interrupted:
-            return
+        search.attempt({**q, OUTER: Gaussian(theta[index], root, log_det)})
 
 
 def scatter(
@@ -92,12 +86,10 @@ def plateaus(sample: Sample) -> tuple[str, ...]:
     ]
     if not axes or not is_bounded([f.log_prob for f in model.factors.values()]):
         return ()
-    gaussian, batch = jax.device_get(sample.q[OUTER]), sample.effort.batch
+    gaussian = jax.device_get(sample.q[OUTER])
     steps = np.diag(np.abs(gaussian.root).max(axis=1))[[index for _, index in axes]]
     theta = gaussian.mean + np.concatenate([r * steps for r in (1e3, -1e3, 1e6, -1e6)])
-    padded = np.resize(theta, (-(-len(theta) // batch), batch, joint.outer.size))
-    bounds = [sample.probe(*sample.arguments(part)).bound for part in padded]
-    near, far = np.concatenate(bounds)[: len(theta)].reshape(2, 2, -1)
+    near, far = sample.target_at(theta, corrected=False).reshape(2, 2, -1)
     # A density must fall faster than 1 / x to have an integral.
     level = np.isfinite(far) & (far > near - np.log(1e3))
     flagged = zip(axes, level.any(axis=0), strict=True)

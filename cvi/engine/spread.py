@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from cvi.devices.compile import jit
 from cvi.devices.sharded import everywhere, is_sharded, pack, replicate, shard, unpack
-from cvi.engine.compile import jit
 from cvi.engine.step import Info, State
 from cvi.messages.block import PARAMS, Inputs, Q
 from cvi.messages.joint import OUTER

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpyro.infer.importance import _psis_khat
@@ -14,6 +15,8 @@ NEGLIGIBLE = 5e-4  # Nor have weights of which none exceeds this share.
 EVEN = 0.97  # Nor have weights that keep this share of their draws effective.
 FAIR, MINOR = 0.7, 0.02  # Or this share, if no single weight exceeds the second.
 TAIL_ESS = 100  # With more effective draws than this, a variance is taken as known.
+
+NEGLIGIBLE_MASS = 1e-3  # Less than this moves no end of a 95% interval by 0.02 sd.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class Weights:
         return values / values.sum()
 
 
+class Undefined(NamedTuple):
+    """Where the density is NaN, although the posterior seems to go on."""
+
+    share: float  # Of the posterior's mass, by a cautious guess.
+    point: Mapping[str, np.ndarray]  # Values of some latents there.
+    sites: tuple[str, ...] = ()  # Those whose density is NaN there.
+
+
 @dataclass(frozen=True)
 class Evidence:
     """How near some latents' fit is to their posterior."""
@@ -51,14 +62,22 @@ class Evidence:
     cut: bool = False  # Whether the fit ignores dependences between these latents.
     needed_ess: float = 200.0  # Less will do for a stratified sample in few dimensions.
     heavy: tuple[str, ...] = ()  # See `heavy_tails`.
+    undefined: Undefined | None = None
 
     @property
     def enough(self) -> bool:
         return self.ess >= self.needed_ess
 
 
+def normalise(log_weights: np.ndarray) -> np.ndarray:
+    return np.exp(log_weights - np.logaddexp.reduce(log_weights))
+
+
 def weigh(log_weights: np.ndarray) -> Weights:
-    """Normalise log weights; a draw without a density gets weight zero."""
+    """Normalise log weights; a draw without a density gets weight zero.
+
+    Where it is NaN rather than zero, the caller must report that as `Undefined`.
+    """
     finite = np.isfinite(log_weights)
     if not finite.any():
         return Weights(np.full(len(finite), 1 / len(finite)), np.inf)

@@ -1,6 +1,7 @@
 """Separate a model's arguments into arrays and everything else."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import issparse
+
+from cvi.devices.sharded import is_sharded
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Split = tuple[list[Any], Callable[[Sequence[Any]], Arguments]]
@@ -43,6 +47,9 @@ class Table:
     def __iter__(self) -> Iterator[Any]:
         return iter(self._columns)
 
+    def items(self) -> Any:
+        return self._columns.items()
+
     def __len__(self) -> int:
         return len(next(iter(self._columns.values()), ()))
 
@@ -61,11 +68,19 @@ def is_frame(x: Any) -> bool:
     return hasattr(type(x), "iloc") and x.ndim == 2
 
 
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
 def is_data(x: Any) -> bool:
     if isinstance(x, list):
         return is_rectangular(x)
     if isinstance(x, jax.Array):
-        return not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return not is_key(x)
     return isinstance(x, float) or (
         hasattr(type(x), "__array__") and type(x) is not Table
     )
@@ -168,32 +183,80 @@ def is_numeric(array: Any) -> bool:
     return array.dtype.kind in NUMERIC
 
 
-def unusable(model: Callable[..., Any], arguments: Arguments) -> list[str]:
-    """Describe each argument that looks like data but is not an array of numbers."""
+def named(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
+    """The arguments by the names of their parameters."""
     args, kwargs = arguments
     try:
-        named = inspect.signature(model).bind(*args, **kwargs).arguments
+        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
-        return []
-    return [fault for name, x in named.items() for fault in faults(name, x)]
+        return {"args": args, **kwargs}
 
 
-def faults(name: str, x: Any) -> Iterator[str]:
-    if isinstance(x, dict) or is_frame(x):
+def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
+    """The numeric arrays among the arguments, by parameter name, key and column."""
+    found = {}
+
+    def visit(name: str, x: Any) -> None:
+        if isinstance(x, dict | Table) or is_frame(x):
+            for key, item in x.items():
+                visit(f"{name}.{key}", item)
+        elif is_data(x) and not is_sharded(x):
+            array = x if isinstance(x, jax.Array) else as_array(x)
+            if array.ndim and is_numeric(array):
+                found[name] = array
+        elif isinstance(x, tuple | list):
+            for place, item in enumerate(x):
+                visit(f"{name}.{place}", item)
+
+    for name, x in named(function, arguments).items():
+        visit(name, x)
+    return found
+
+
+def unusable(
+    model: Callable[..., Any], arguments: Arguments, error: Exception
+) -> list[str]:
+    """Describe each argument that looks like data, but may have caused an error."""
+    indexing = bool(re.search(r"ind(ex|ices).*integer", str(error), re.I | re.S))
+    return [
+        fault
+        for name, x in named(model, arguments).items()
+        for fault in faults(name, x, indexing)
+    ]
+
+
+def faults(name: str, x: Any, indexing: bool) -> Iterator[str]:
+    if issparse(x):
+        yield (
+            f"The argument `{name}` is a scipy.sparse matrix, which JAX cannot use. "
+            f"Pass {name}.toarray(), or keep it sparse as "
+            f"jax.experimental.sparse.BCOO.from_scipy_sparse({name})."
+        )
+    elif isinstance(x, dict) or is_frame(x):
         for key, item in x.items():
-            yield from faults(f"{name}[{key!r}]", item)
+            yield from faults(f"{name}[{key!r}]", item, indexing)
     elif isinstance(x, tuple):
         for index, item in enumerate(x):
-            yield from faults(f"{name}[{index}]", item)
-    elif (isinstance(x, list) or is_data(x)) and not isinstance(x, jax.Array):
+            yield from faults(f"{name}[{index}]", item, indexing)
+    elif (isinstance(x, list) or is_data(x)) and not isinstance(x, jax.core.Tracer):
         try:
             array = as_array(x)
         except ValueError:
             yield f"The argument `{name}` is ragged: pad and mask its rows."
             return
-        if not is_numeric(array):
+        if array.dtype.kind not in NUMERIC + "c":
             kinds = ", ".join(sorted({type(item).__name__ for item in array.flat}))
             yield (
                 f"The argument `{name}` holds {kinds}, not numbers alone: encode "
                 "labels as integers from 0, and missing values as NaN."
             )
+        elif indexing and array.dtype.kind == "f" and is_whole(array):
+            yield (
+                f"The argument `{name}` holds whole numbers as floats, which cannot "
+                "index an array. If they are labels, drop or mask any that are "
+                "missing, and convert them with .astype(int)."
+            )
+
+
+def is_whole(array: np.ndarray) -> bool:
+    return not np.any(np.abs(array - np.round(array)) > 0)

@@ -11,7 +11,8 @@ from jax import Array
 
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Factor, Model
-from cvi.graph.reader import Reading, read, whole_plates
+from cvi.graph.reader import Reading, read
+from cvi.graph.running import whole_plates
 from cvi.graph.sites import Site, trailing
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from cvi.graph.expression import Node, ancestry
+from cvi.graph.expression import Node, ancestry, computes
 
 ASSUMED_TRIPS = 100  # Of a `while` loop.
 LAPACK = ("cholesky", "triangular_solve", "eigh", "lu", "qr", "geqrf", "svd")
@@ -21,7 +21,7 @@ class Cost(NamedTuple):
 
 def is_bounded(nodes: Sequence[Node]) -> bool:
     """Whether the cost is the same at any value, which it is not for an ODE solver."""
-    return not any(loops(equation.source) for equation in ancestry(nodes))
+    return not computes(nodes, "while")
 
 
 def lapack_work(jaxpr: Jaxpr) -> int:
@@ -33,11 +33,6 @@ def lapack_work(jaxpr: Jaxpr) -> int:
             shapes: list[Any] = [getattr(v.aval, "shape", ()) for v in eqn.invars]
             found.append(max(map(math.prod, shapes)) * shapes[0][-1])
     return max(found)
-
-
-def loops(eqn: JaxprEqn) -> bool:
-    inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-    return eqn.primitive.name == "while" or any(map(loops, inner))
 
 
 def cost(nodes: Sequence[Node]) -> Cost:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,8 +24,8 @@ CAUSES = {
     "or choose a distribution that allows it",
     "nan data": "the data that its parameters are computed from contain NaN or "
     "infinity. Drop, impute or mask those rows",
-    "density": "its log density is not finite, because {parameter} of its {kind} is "
-    "out of range. Constrain the latents that it is computed from",
+    "density": "its log density is not finite, because {parameter} is out of range. "
+    "Constrain the latents that it is computed from",
     "gradient": "its log density is finite but its gradient is NaN or infinite. A "
     "common cause is sqrt, log or a division in the unused branch of jnp.where: make "
     "the argument safe too, as in jnp.sqrt(jnp.where(x > 0, x, 1.0))",
@@ -48,22 +49,11 @@ def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, f
 
 def raised(model: Model, flags: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     """Yield the site, cause and parameter of each fault, in the order of execution."""
-    for name in model.factors:
-        invalid = (f"the {key}" for key, bad in flags[name]["invalid"].items() if bad)
-        parameter = next(invalid, "a parameter")
+    for name, factor in model.factors.items():
+        pairs = zip(factor.limits, flags[name]["invalid"], strict=True)
+        invalid = (str(limit) for (limit, _), bad in pairs if bad)
+        parameter = next(invalid, f"a parameter of its {factor.kind.__name__}")
         yield from ((name, cause, parameter) for cause in CAUSES if flags[name][cause])
-
-
-def parameter_constraints(factor: Factor) -> dict[str, Any]:
-    """The fixed constraints on scalar and simplex parameters, by name in `terms`."""
-    declared = getattr(factor.kind, "arg_constraints", None)
-    return {
-        name: constraint
-        for name, constraint in (declared if isinstance(declared, dict) else {}).items()
-        if name in factor.terms
-        and not constraints.is_dependent(constraint)
-        and (constraint.event_dim == 0 or constraint is constraints.simplex)
-    }
 
 
 def points(
@@ -113,10 +103,10 @@ def faults(model: Model, data: Data, free: Values, states: Values) -> dict[str, 
         reads = {node for e in ancestry([factor.log_prob]) for node in e.inputs}
         arrays = [x for node, x in zip(model.data, data, strict=True) if node in reads]
         broken = ~all_finite((log_prob, gradient))
-        invalid = {
-            name: ~jnp.all(allowed(model.evaluate(factor.terms[name], data, values)))
-            for name, allowed in parameter_constraints(factor).items()
-        }
+        invalid = [
+            ~jnp.all(limit.constraint(model.evaluate(node, data, values)))
+            for limit, node in factor.limits
+        ]
         return {
             "invalid": invalid,
             "nan value": broken & factor.observed & ~all_finite(value),
@@ -133,3 +123,22 @@ def all_finite(tree: Any) -> Any:
     return jnp.all(
         jnp.array([True, *(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))])
     )
+
+
+def refuse_underivable(model: Model, data: Data, error: Exception) -> None:
+    """Name the site whose density has no gradient, if that is the cause of `error`."""
+    free, states = random_point(model, np.random.default_rng(0))
+
+    def density(free: Values, data: Data, factor: Factor) -> Any:
+        values, _ = model.constrain(free, data, with_params(model, data, states))
+        return jnp.asarray(model.log_density([factor], data, values), float)
+
+    for name, factor in model.factors.items():
+        try:
+            jax.eval_shape(jax.grad(partial(density, factor=factor)), free, data)
+        except type(error) as cause:
+            raise ValueError(
+                f"Site {name!r} cannot be fitted: JAX cannot take the gradient of its "
+                "log density in reverse mode. Replace a while_loop by a scan, or give "
+                f"the function a rule with jax.custom_vjp. JAX says: {cause}"
+            ) from error

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from cvi.devices.evenly import gather_evenly
+from cvi.graph.primitives import bind, contains
 
 _clock = itertools.count()
 
@@ -52,14 +53,12 @@ class Equation:
         return self.source.params
 
     def __call__(self, *values: Any) -> Sequence[Any]:
-        primitive = self.source.primitive
         if self.name == "custom_vjp_call":  # Its Python rules may index by a tracer.
             values = tuple(map(jnp.asarray, values))
-        bind = partial(primitive.bind, **primitive.get_bind_params(self.params))
         if self.name == "gather":
-            return [gather_evenly(bind, self.params["dimension_numbers"], *values)]
-        result = bind(*values)
-        return result if primitive.multiple_results else [result]
+            gather = partial(self.source.primitive.bind, **self.params)
+            return [gather_evenly(gather, self.params["dimension_numbers"], *values)]
+        return bind(self.source, *values)
 
 
 # Builds the results of an equation in its own way, or declines with None.
@@ -134,12 +133,19 @@ def ancestry_until(
     return [found[time] for time in sorted(found)]
 
 
+def computes(wanted: Iterable[Node], name: str) -> bool:
+    """Whether a primitive has a part, at any depth, in computing some nodes."""
+    return contains((equation.source for equation in ancestry(wanted)), name)
+
+
 def evaluate(wanted: Any, known: Mapping[Node, Any]) -> Any:
     """Compute a pytree of nodes, and nothing that it does not need."""
     values = dict(known)
 
     def read(node: Node) -> Any:
-        return values[node] if node.constant is None else node.constant
+        return (
+            values[node] if node.constant is None or node in values else node.constant
+        )
 
     for equation in ancestry(jax.tree.leaves(wanted), known):
         results = equation(*map(read, equation.inputs))

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun
 from jax.lax import GatherScatterMode as Mode
 
 from cvi.graph.expression import Equation, Node, ancestry, derive
-from cvi.graph.primitives import scan_layout
+from cvi.graph.primitives import nested, scan_layout
 
 Sites = Mapping[str, Any]  # Pytrees of nodes, by site name.
 SLICES = ("dynamic_slice", "dynamic_update_slice")
@@ -43,7 +43,7 @@ def lookups(densities: Sites, others: Sites) -> Iterator[Lookup]:
 
 def within(e: Equation, users: Callable[[], Sites]) -> Iterator[Lookup]:
     yield from (Lookup(e, users, *axis) for axis in indexed_axes(e))
-    if e.name in ("cond", "scan") and has_lookup(e.params):
+    if e.name in ("cond", "scan") and has_lookup(e):
         results, carries = opened(e)
         for inner in ancestry(results, e.inputs):
             for x in within(inner, lambda: {next(iter(users())): results}):
@@ -53,13 +53,9 @@ def within(e: Equation, users: Callable[[], Sites]) -> Iterator[Lookup]:
                     yield x
 
 
-def has_lookup(params: dict[str, Any]) -> bool:
-    return any(
-        eqn.primitive.name.startswith(("gather", "scatter", *SLICES))
-        or has_lookup(eqn.params)
-        for jaxpr in jaxprs_in_params(params)
-        for eqn in jaxpr.eqns
-    )
+def has_lookup(e: Equation) -> bool:
+    names = (eqn.primitive.name for eqn in nested([e.source]))
+    return any(name.startswith(("gather", "scatter", *SLICES)) for name in names)
 
 
 @lru_cache(maxsize=32)
@@ -112,8 +108,11 @@ def is_deliberate(gather: dict[str, Any]) -> bool:
     if gather["mode"] == Mode.CLIP:  # A batched `dynamic_slice` collapses no axis.
         return bool(gather["dimension_numbers"].collapsed_slice_dims)
     fill = gather["fill_value"]
-    chosen = fill is not None and (abs(float(fill)) < 2**31 - 1 or np.isinf(fill))
-    return gather["mode"] == Mode.FILL_OR_DROP and bool(chosen)
+    if gather["mode"] != Mode.FILL_OR_DROP or fill is None:
+        return False
+    # The default fills are NaN and the extreme integers.
+    whole = np.issubdtype(np.result_type(fill), np.integer)
+    return abs(int(fill)) < 2**31 - 1 if whole else bool(fill == fill)
 
 
 def variants(e: Equation, inputs: Sequence[Any]) -> list[Any]:

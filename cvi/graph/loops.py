@@ -6,16 +6,16 @@ the carries of every step known, the steps are independent and `vmap` runs them.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from cvi.graph.expression import Node, ancestry_until, derive, evaluate, splice
-from cvi.graph.primitives import scan_layout
+from cvi.graph.primitives import nested, scan_layout
 
 # A loop stays whole if splitting it makes an array that exceeds both of these.
 MAX_ELEMENTS = 2**20
@@ -183,7 +183,8 @@ class Loop:
         """Extend the graph, within the limit on memory."""
         given, results = set(jax.tree.leaves(inputs)), derive(function, *inputs)
         for equation in ancestry_until(jax.tree.leaves(results), given.__contains__):
-            if max(sizes(equation.source), default=0) > self.limit:
+            made = (var for eqn in nested([equation.source]) for var in eqn.outvars)
+            if max(map(size, made), default=0) > self.limit:
                 raise TooLarge
         return results
 
@@ -220,11 +221,3 @@ def labels(nodes: Sequence[Node]) -> frozenset:
 
 def size(var: Any) -> int:
     return math.prod(var.aval.shape)
-
-
-def sizes(eqn: JaxprEqn) -> Iterator[int]:
-    """Count the elements of each array that an equation makes, at any depth."""
-    yield from map(size, eqn.outvars)
-    for jaxpr in jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from sizes(inner)

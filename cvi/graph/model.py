@@ -11,6 +11,7 @@ from numpyro.distributions import biject_to
 
 from cvi.devices.sharded import unpack
 from cvi.graph.expression import Node, evaluate
+from cvi.graph.limits import Limit
 
 Data = Sequence[Any]  # The arrays that a model reads, in the order of `Model.data`.
 Values = Mapping[str, Any]  # Constrained values of latents and params, by name.
@@ -35,17 +36,25 @@ class Factor:
     parameters: tuple[Node, ...]  # Every leaf of the distribution.
     terms: Mapping[str, Node]  # See `cvi.graph.terms`.
     in_support: Node  # Boolean, broadcastable to the rows.
+    limits: Sequence[tuple[Limit, Node]] = ()  # On its distributions' parameters.
 
 
 @dataclass(frozen=True, eq=False)
 class Latent:
-    """An unobserved sample site."""
+    """An unobserved sample site.
+
+    In a scan its entries are in the order of execution, as NumPyro substitutes them.
+    A latent whose earlier entries bound later ones has its unconstrained value as the
+    node `free`, and its support as a function of that in `unrolled`.
+    """
 
     name: str
     node: Node
     support: Any  # A NumPyro constraint whose bounds are nodes.
     free_shape: tuple[int, ...] | None  # Unconstrained shape; None if discrete.
     num_states: int | None  # Of a discrete latent, if finite.
+    free: Node | None = None
+    unrolled: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +67,8 @@ class Latent:
     @property
     def bounds(self) -> frozenset[str]:
         """The unknowns that the support depends on."""
-        return frozenset().union(*(x.unknowns for x in jax.tree.leaves(self.support)))
+        nodes = jax.tree.leaves((self.support, self.unrolled))
+        return frozenset().union(*(node.unknowns for node in nodes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +83,10 @@ class Param:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A traced model. Dictionaries are in the order of execution."""
+    """A traced model.
+
+    Dictionaries are in the order of execution, but a latent follows its bounds.
+    """
 
     data: tuple[Node, ...]
     latents: Mapping[str, Latent]
@@ -81,6 +94,14 @@ class Model:
     factors: Mapping[str, Factor]
     deterministic: Mapping[str, Node]
     subsamples: Mapping[str, int]  # Batch sizes by plate; the sites hold every row.
+    seed: Node  # A constant, behind every random number that is no latent.
+    random: tuple[str, ...]  # The sites that depend on it.
+
+    @property
+    def unknowns(self) -> dict[str, Any]:
+        """The nodes of each latent and param."""
+        nodes = {name: latent.node for name, latent in self.latents.items()}
+        return nodes | {name: param.nodes for name, param in self.params.items()}
 
     def evaluate(
         self,
@@ -113,13 +134,22 @@ class Model:
     ) -> tuple[dict[str, Any], Array | float]:
         """Add unconstrained latents to `given`; also return the log Jacobian."""
         values, log_jacobian = dict(given), 0.0
-        for name, latent in self.latents.items():
-            if name in free:
-                transform = biject_to(self.evaluate(latent.support, data, values))
-                values[name] = transform(free[name])
-                change = transform.log_abs_det_jacobian(free[name], values[name])
-                log_jacobian += jnp.sum(change)
+        for name in filter(free.__contains__, self.latents):
+            values[name], change = self.transform(name, free, data, values)
+            log_jacobian += change
         return values, log_jacobian
+
+    def transform(
+        self, name: str, free: Values, data: Data, values: Values
+    ) -> tuple[Array, Array]:
+        """Constrain one latent, given the values of those before it."""
+        latent = self.latents[name]
+        chains = {
+            x.free: free[n] for n, x in self.latents.items() if x.free and n in free
+        }
+        support = self.evaluate(latent.unrolled or latent.support, data, values, chains)
+        value, log_jacobian = constrain(support, free[name])
+        return value, jnp.sum(log_jacobian)
 
     def factors_of(self, names: Sequence[str]) -> list[Factor]:
         """List the factors that depend on any of the named latents or params."""
@@ -128,3 +158,10 @@ class Model:
             for factor in self.factors.values()
             if not factor.log_prob.unknowns.isdisjoint(names)
         ]
+
+
+def constrain(support: Any, free: Array) -> tuple[Array, Array]:
+    """Map a value into a support, and give the log Jacobian."""
+    transform = biject_to(support)
+    value = transform(free)
+    return value, jnp.asarray(transform.log_abs_det_jacobian(free, value))

@@ -1,9 +1,11 @@
 """What JAX's primitives do, by name. A primitive in no table is not understood."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 
 def words(text: str) -> frozenset[str]:
@@ -57,6 +59,39 @@ CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
 }
+
+CUSTOM_DERIVATIVES = words("custom_jvp_call custom_vjp_call")
+
+
+def bind(eqn: JaxprEqn, *values: Any) -> list[Any]:
+    """Apply an equation to values."""
+    primitive = eqn.primitive
+    result = primitive.bind(*values, **primitive.get_bind_params(eqn.params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def pullback(eqn: JaxprEqn, values: Sequence[Any], cotangents: list[Any]) -> tuple:
+    """A custom rule in reverse mode, which gives None for what it closes over."""
+    count = eqn.params["num_consts"]
+    _, pull = jax.vjp(partial(bind, eqn, *values[:count]), *values[count:])
+    return (None,) * count + pull(cotangents)
+
+
+def pullback_avals(eqn: JaxprEqn) -> tuple[list[Any], list[Any]]:
+    """The types that `pullback` takes."""
+    return [v.aval for v in eqn.invars], [v.aval.to_tangent_aval() for v in eqn.outvars]
+
+
+def nested(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yield equations, and those inside them at any depth."""
+    for eqn in eqns:
+        yield eqn
+        for jaxpr in jaxprs_in_params(eqn.params):
+            yield from nested(jaxpr.eqns)
+
+
+def contains(eqns: Iterable[JaxprEqn], name: str) -> bool:
+    return any(eqn.primitive.name == name for eqn in nested(eqns))
 
 
 def propagate(

@@ -7,13 +7,11 @@ from typing import Any
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax import Array
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import constraints
 
 from cvi.graph.expression import Node, ancestry, apply, derive
-from cvi.graph.model import Factor, Latent, Model
+from cvi.graph.model import Factor, Latent, Model, constrain
 
 Groups = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each holds.
 
@@ -64,12 +62,6 @@ def free_shapes(model: Model, sites: tuple[str, ...]) -> dict[str, tuple[int, ..
     return {site: model.latents[site].free_shape or () for site in sites}
 
 
-def constrain(support: Any, free: Array) -> tuple[Array, Array]:
-    transform = biject_to(support)
-    value = transform(free)
-    return value, jnp.asarray(transform.log_abs_det_jacobian(free, value))
-
-
 def unconstrain(model: Model, groups: Groups) -> Model:
     """Replace each group of sites by one real latent."""
     latents, free = dict(model.latents), {}
@@ -83,10 +75,13 @@ def unconstrain(model: Model, groups: Groups) -> Model:
         latents = {key: x for key, x in latents.items() if key not in sites}
         latents[name] = Latent(name, node, constraints.real, shape, None)
 
-    changes, jacobians = {}, {}
+    changes = {
+        x.free: free[n] for n, x in model.latents.items() if x.free and n in free
+    }
+    jacobians = {}
     for site, latent in model.latents.items():
         if site in free:
-            support = substitute(latent.support, changes)
+            support = substitute(latent.unrolled or latent.support, changes)
             changes[latent.node], log_jacobian = derive(constrain, support, free[site])
             if log_jacobian.unknowns:
                 name = f"{site} (Jacobian)"

@@ -5,11 +5,18 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import GatherScatterMode
 
 from cvi.graph.axes import ABSENT, MIXED, follow
 from cvi.graph.expression import Equation, Node, ancestry
+from cvi.graph.lookups import is_deliberate
 from cvi.graph.model import Latent
 from cvi.graph.primitives import INDEXED_MOVEMENT, MOVEMENT
+
+
+def fills(equation: Equation) -> bool:
+    """Whether an equation puts a constant where an index is out of range."""
+    return equation.params.get("mode") == GatherScatterMode.FILL_OR_DROP
 
 
 def moved(equation: Equation) -> list[int]:
@@ -18,9 +25,8 @@ def moved(equation: Equation) -> list[int]:
         return []
     operands = range(len(equation.inputs))
     indices = operands[INDEXED_MOVEMENT.get(equation.name, slice(0))]
-    fill = equation.params.get("fill_value")
     invents = (
-        fill is not None and fill == fill and equation.outputs[0].aval.dtype.kind == "f"
+        equation.name == "gather" and fills(equation) and is_deliberate(equation.params)
     )
     return [] if invents else [i for i in operands if i not in indices]
 

@@ -9,10 +9,12 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import biject_to, constraints
 
-from cvi.graph.supports import same_support
+from cvi.graph.limits import declared
+from cvi.graph.supports import same_support, unwrapped
 from cvi.graph.terms import TERMS
 
 Site = dict[str, Any]
+PADDING = " (unused entries)"
 
 
 def trailing(x: Any, ndim: int) -> Array:
@@ -62,7 +64,7 @@ def density(site: Site, value: Any) -> dict[str, Any]:
         value = jnp.where(trailing(mask, base.event_dim), value, feasible)
     log_prob, in_support = base.log_prob(value), True
     if site["is_observed"] and type(base) is not dist.Unit:
-        in_support = base.support.check(value)
+        in_support = allows(base, value, len(site["scans"]))
         log_prob = jnp.where(in_support, log_prob, -jnp.inf)
     if weight is not None:
         log_prob = weight * log_prob
@@ -85,17 +87,49 @@ def density(site: Site, value: Any) -> dict[str, Any]:
 def widen(value: Any) -> Array:
     """Give a value the full width, since densities negate and subtract it."""
     value = jnp.asarray(value)
-    return value.astype(float if jnp.issubdtype(value.dtype, jnp.floating) else int)
+    return value.astype(
+        {"c": complex, "f": float, "V": float}.get(value.dtype.kind, int)
+    )
 
 
-def declared(base: dist.Distribution) -> dict[str, Any]:
-    """The array parameters that a distribution holds and constrains, by name."""
-    return {
-        name: x
-        for name, x in vars(base).items()
-        if name in base.arg_constraints
-        and isinstance(x, jax.Array | np.ndarray | int | float)
-    }
+def has_own_check(kind: type) -> bool:
+    """Whether a distribution says itself what it allows, as a censored one does."""
+    own = getattr(kind, "_validate_sample", None)
+    return own not in (None, dist.Distribution._validate_sample)
+
+
+def allows(base: dist.Distribution, value: Array, scans: int) -> Any:
+    """Whether each row's value lies in the support; true if none is declared."""
+    if has_own_check(type(base)):
+        return base._validate_sample(value)
+    if base.support is None or constraints.is_dependent(base.support):
+        return True
+    inside = aligned(base.support, value.ndim, scans).check(value)
+    return jnp.all(inside, range(base.support.event_dim - base.event_dim, 0))
+
+
+def aligned(support: Any, ndim: int, scans: int) -> Any:
+    """Line up with a value of `ndim` axes the bounds that scans have stacked."""
+    rank = ndim - isinstance(unwrapped(support), constraints.multinomial)
+
+    def pad(x: Any) -> Any:
+        missing = range(scans, scans + rank - jnp.ndim(x))
+        return jnp.expand_dims(x, missing) if jnp.ndim(x) >= scans else x
+
+    return jax.tree.map(pad, support) if scans else support
+
+
+def support_of(site: Site) -> Any:
+    """A latent's support, lined up with the value that the trace holds."""
+    return aligned(site["fn"].support, jnp.ndim(site["value"]), len(site["scans"]))
+
+
+def as_executed(site: Site, tree: Any) -> Any:
+    """Put what a reversed scan has stacked in the order that it is substituted in."""
+    axes = [axis for axis, reverse in enumerate(site["scans"]) if reverse]
+    return jax.tree.map(
+        lambda x: jnp.flip(x, axes) if axes and jnp.ndim(x) else x, tree
+    )
 
 
 def kind(site: Site) -> type:
@@ -116,6 +150,11 @@ def check_alignment(name: str, shape: tuple[int, ...], value: tuple[int, ...]) -
         )
 
 
+def is_written(name: str) -> bool:
+    """Whether a factor is one of the model's own."""
+    return not name.endswith(PADDING)
+
+
 def padding(site: Site) -> Site | None:
     """A proper density for the entries that `obs_mask` adds but never uses."""
     base, mask = unwrap(site["fn"])
@@ -130,15 +169,23 @@ def padding(site: Site) -> Site | None:
         shape = transform.inverse_shape(base.event_shape)
         normal = dist.Normal().expand(shape).to_event()
         fn = dist.TransformedDistribution(normal, transform)
-    name = f"{site['name']} (unused entries)"
+    name = site["name"] + PADDING
     return {**site, "name": name, "fn": fn.mask(~mask), "scale": None}
 
 
-def free_shape(support: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A sphere has no unconstrained form, and keeps its shape."""
-    if same_support(support, constraints.sphere):
-        return shape
-    return biject_to(support).inverse_shape(shape)
+def form(site: Site) -> tuple[tuple[int, ...] | None, int | None]:
+    """A latent's unconstrained shape if it is continuous, and otherwise its states."""
+    support, shape = site["fn"].support, site["value"].shape
+    if support.is_discrete:
+        return None, num_states(site)
+    if same_support(support, constraints.sphere):  # It has no unconstrained form.
+        return shape, None
+    if same_support(support, constraints.complex):
+        raise ValueError(
+            f"The latent {site['name']!r} is complex. Sample its real and imaginary "
+            "parts as real latents."
+        )
+    return biject_to(support).inverse_shape(shape), None
 
 
 def num_states(site: Site) -> int | None:

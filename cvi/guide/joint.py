@@ -52,10 +52,14 @@ def weigh_outer(sample: Sample) -> tuple[Particles, Evidence]:
         needed_ess=min(Evidence.needed_ess, sample.effort.points / 2),
         heavy=sample.unsure_sds(values),
     )
-    if joint.field and sample.batches[0].precision is None:
-        values = np.repeat(values, sample.effort.draws)
-        return as_draws(sample, values, corrected=True), evidence
-    return as_gaussians(sample, values, corrected=True), evidence
+    return by_outer(sample, values), evidence
+
+
+def by_outer(sample: Sample, weights: np.ndarray) -> Particles:
+    """Weigh θ alone; the field is Gaussian, or drawn where that would be too large."""
+    if sample.joint.field and sample.batches[0].precision is None:
+        return as_draws(sample, np.repeat(weights, sample.effort.draws), corrected=True)
+    return as_gaussians(sample, weights, corrected=True)
 
 
 def field_bias(sample: Sample, weights: np.ndarray) -> float:

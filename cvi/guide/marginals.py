@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,14 +13,13 @@ from jax import Array
 from numpyro.distributions import biject_to, constraints
 from scipy.special import expit
 
+from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch
-from cvi.engine.assess_blocks import assess
-from cvi.engine.weights import Evidence
 from cvi.families import Family
 from cvi.families.host import draw_members
 from cvi.graph.model import Model
 from cvi.graph.rewrite import split
-from cvi.graph.supports import bounds_of
+from cvi.graph.supports import bounds_of, unwrapped
 from cvi.guide.part import Part
 from cvi.guide.particles import Particles
 from cvi.messages.block import PARAMS, Inputs, Q
@@ -28,6 +28,14 @@ from cvi.plan.factorised import Factorised
 
 STATIC = {"static": True}
 NUM_PARTICLES, MAX_STORED = 4000, 20_000_000
+# The supports that NumPyro maps into as `Bounded` does; others have their own maps.
+PLAIN = {
+    *map(type, (constraints.real, constraints.positive, constraints.nonnegative)),
+    *map(type, (constraints.unit_interval, constraints.circular)),
+    *(constraints.greater_than, constraints.greater_than_eq),
+    *(constraints.less_than, constraints.less_than_eq),
+    *(constraints.interval, constraints.open_interval),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -52,11 +60,25 @@ class Members(Part):
         x = draw_members(self.family, self.eta, rng, n)
         return {self.site: x if self.axis == -1 else np.moveaxis(x, -1, self.axis + 1)}
 
+    def with_density(self, rng: np.random.Generator, n: int) -> tuple[dict, np.ndarray]:
+        draws = self.sample(rng, n)
+        x = (
+            draws[self.site]
+            if self.axis == -1
+            else np.moveaxis(draws[self.site], self.axis + 1, -1)
+        )
+        return draws, np.asarray(log_density(self.family, np.array(self.eta), x))
+
     def marginal(self, site: str) -> dist.Distribution | None:
         if self.axis != -1:
             return None
         with jax.enable_x64(True):
             return jax.device_get(jax.jit(self.family.distribution)(np.array(self.eta)))
+
+
+@partial(jit, work=0, static_argnums=0)
+def log_density(family: Family, eta: Array, x: Array) -> Array:
+    return jnp.reshape(family.distribution(eta).log_prob(x), (len(x), -1)).sum(axis=1)
 
 
 @jax.tree_util.register_dataclass
@@ -78,14 +100,25 @@ class Bounded(Part):
         return {site: self.transform(site)(x) for site, x in free.items()}
 
     def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
-        values = split(self.free.sample(rng, n)[self.free.site], dict(self.shapes))
+        return self.constrain(self.free.sample(rng, n))[0]
+
+    def with_density(self, rng: np.random.Generator, n: int) -> tuple[dict, np.ndarray]:
+        free, log_q = self.free.with_density(rng, n)
+        values, log_jacobian = self.constrain(free)
+        return values, log_q - log_jacobian
+
+    def constrain(self, free: dict[str, np.ndarray]) -> tuple[dict, Any]:
+        """Map draws into their bounds; give the log Jacobian, up to a constant."""
+        values, log_jacobian = split(free[self.free.site], dict(self.shapes)), 0.0
         for site, x in values.items():
             low, high = self.lower.get(site), self.upper.get(site)
             if low is not None and high is not None:
                 values[site] = low + (high - low) * expit(x)
+                log_jacobian += (x - 2 * np.logaddexp(0, x)).reshape(len(x), -1).sum(1)
             elif low is not None or high is not None:
                 values[site] = high - np.exp(x) if low is None else low + np.exp(x)
-        return values
+                log_jacobian += x.reshape(len(x), -1).sum(1)
+        return values, log_jacobian
 
     def transform(self, site: str) -> Any:
         low, high = (
@@ -126,10 +159,10 @@ class Bounded(Part):
         return dist.TransformedDistribution(free, self.transform(site))
 
 
-def conclude(
+def parts_of(
     model: Model, plan: Factorised, inputs: Inputs, q: Q, rng: np.random.Generator
-) -> tuple[list[Part], Evidence | None]:
-    """The posterior's parts and, unless the plan is exact, the evidence for them."""
+) -> list[Part]:
+    """The fitted blocks, as parts of a posterior."""
     members = {
         b: Members(np.asarray(q[b.name]), b.latent, b.form.family, b.form.axis)
         for b in plan.blocks
@@ -142,7 +175,7 @@ def conclude(
     ]
     if tied:
         parts.append(particles(model, {b: members[b] for b in tied}, inputs, q, rng))
-    return parts, None if plan.exact else assess(plan, inputs, q, rng)
+    return parts
 
 
 def tied_blocks(model: Model, plan: Factorised) -> list[FamilyBlock]:
@@ -152,7 +185,7 @@ def tied_blocks(model: Model, plan: Factorised) -> list[FamilyBlock]:
         model.latents[site] for block in plan.blocks for site in block.sites
     ):
         parents = latent.bounds.intersection(model.latents)
-        if parents or bounds_of(latent.support) is None:
+        if parents or type(unwrapped(latent.support)) not in PLAIN:
             names |= {latent.name, *parents}
     return [b for b in plan.blocks if names.intersection(b.sites or (b.latent,))]
 

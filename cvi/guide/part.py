@@ -22,6 +22,12 @@ class Part(ABC):
     def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
         """Draw n times on the host, compiling as little as possible."""
 
+    def with_density(
+        self, rng: np.random.Generator, n: int
+    ) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
+        """Draw what has a closed form, with its log density up to a constant."""
+        return None
+
     @abstractmethod
     def marginal(self, site: str) -> Distribution | None:
         """One site's distribution, if it has a closed form."""

@@ -14,6 +14,7 @@ from cvi.guide.part import Part
 from cvi.messages.batching import batch_size
 from cvi.messages.packing import Packing
 
+MAX_BATCH = 256  # So that any number of draws takes the same compiled program.
 MAX_COVARIANCE = 4000  # The largest field whose marginals are given as matrices.
 
 
@@ -55,23 +56,39 @@ class Particles(Part):
         order = rng.permutation(n)
         values = {name: x[index[order]] for name, x in self.values.items()}
         if self.layout:
-            values |= unpack(self.layout, self.sample_field(rng, index)[order])
+            values |= unpack(self.layout, self.sample_field(rng, index)[0][order])
         return {name: np.asarray(x) for name, x in values.items()}
 
-    def sample_field(self, rng: np.random.Generator, index: np.ndarray) -> np.ndarray:
-        """Draw from the given components, in batches of one shape."""
+    def with_density(
+        self, rng: np.random.Generator, n: int
+    ) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
+        """Draw the field of the first component, which is the least extreme."""
+        if not self.layout:
+            return None
+        index = np.zeros(n, int)
+        draws, log_q = self.sample_field(rng, index)
+        values = {name: x[index] for name, x in self.values.items()}
+        return jax.device_get(values | unpack(self.layout, draws)), log_q
+
+    def sample_field(
+        self, rng: np.random.Generator, index: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draw from the given components, with −½ |noise|², in batches of one shape."""
         shared = len(self.weights) == 1
         stored = sum(x[0].size for x in jax.tree.leaves(self.precision))
         width = self.precision.noise_size
-        batch = min(batch_size(width if shared else stored), len(index))
-        draws = np.asarray(self.mean)[index]
+        batch = min(batch_size(width if shared else stored), MAX_BATCH)
+        draws, log_q = np.asarray(self.mean)[index], np.zeros(len(index))
         for start in range(0, len(index), batch):
-            chosen = np.resize(index[start : start + batch], 1 if shared else batch)
+            rows = slice(start, start + batch)
+            chosen = np.resize(index[rows], 1 if shared else batch)
             precision = jax.tree.map(lambda x, chosen=chosen: x[chosen], self.precision)
-            noise = rng.standard_normal((len(chosen), batch // len(chosen), width))
-            offsets = np.reshape(np.asarray(correlate(precision, noise)), (batch, -1))
-            draws[start : start + batch] += offsets[: len(index) - start]
-        return draws
+            noise = rng.standard_normal(draws[rows].shape)
+            padded = np.resize(noise, (len(chosen), batch // len(chosen), width))
+            offsets = np.reshape(np.asarray(correlate(precision, padded)), (batch, -1))
+            draws[rows] += offsets[: len(noise)]
+            log_q[rows] = -np.einsum("ij,ij->i", noise, noise) / 2
+        return draws, log_q
 
     def marginal(self, site: str) -> dist.Distribution | None:
         if self.values or self.mean is None or self.mean.size > MAX_COVARIANCE:

@@ -1,9 +1,11 @@
 """CVI as a guide for stock SVI."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -15,14 +17,14 @@ from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide
 
 from cvi.engine.step import State, init, step
-from cvi.graph.arguments import Arguments
+from cvi.graph.arguments import Arguments, is_float, is_key
 from cvi.graph.batches import read_subsampling
 from cvi.graph.model import Data, Model, Values
 from cvi.graph.reader import read
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.feed import Feed, local_entropy
-from cvi.infer.minibatch import choose_route
+from cvi.infer.minibatch import Choices, choose_route
 from cvi.infer.optimizer import Natural
 from cvi.infer.program import Program, lookup
 from cvi.messages.batching import batch_size, batched
@@ -54,6 +56,12 @@ class AutoCVI(AutoGuide):
         self._fitted: tuple[Program, Inputs] | None = None
         self._fingerprint: Hashable = None
         self._feed: Feed | None = None
+        self._origin: tuple[Arguments, np.random.Generator, bool] | None = None
+
+    def __reduce__(self) -> tuple:
+        """A plan cannot be pickled, so the copy plans again from `SVI.init`'s data."""
+        model = cloudpickle.dumps(self.model)  # It may be a closure.
+        return replanned, (model, self.prefix, self._choices, self._origin)
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         natural: Any = numpyro.param(self._name, partial(self._start, args, kwargs))
@@ -73,7 +81,7 @@ class AutoCVI(AutoGuide):
                 if natural.step_size
                 else refuse(natural)
             )
-            numpyro.factor(f"_{self._name}", log_q + carrier)
+            add_factor(f"_{self._name}", log_q + carrier)
         return emit(plan.model, values)
 
     def _call_on_batch(
@@ -103,7 +111,7 @@ class AutoCVI(AutoGuide):
             carrier = carry(natural, gradient) + 0 * elbo
         else:
             carrier = refuse(natural)
-        numpyro.factor(f"_{self._name}", log_q + carrier)
+        add_factor(f"_{self._name}", log_q + carrier)
         with handlers.substitute(data={plate.name: batch.rows}):
             numpyro.plate(*plate)  # The model takes these rows from the guide's trace.
         return record(plan.model, values)
@@ -144,6 +152,7 @@ class AutoCVI(AutoGuide):
             )
         with jax.core.eval_context():
             rng = np.random.default_rng(0) if is_traced(key) else generator(key)
+            self._origin = (args, kwargs), copy.deepcopy(rng), jax.enable_x64.value
             state, data = self._plan((args, kwargs), rng)
         clock = jax.random.randint(key, (), 0, 2**20)
         natural = Natural(state, clock, checksum(data))
@@ -214,7 +223,7 @@ class AutoCVI(AutoGuide):
         if is_traced(natural.witness):
             # No error can be raised, so a mismatch spoils the draws.
             spoil = jnp.where(matches(natural, inputs.data), 1, jnp.nan)
-            data = [x * spoil if x.dtype.kind == "f" else x for x in inputs.data]
+            data = [x * spoil if is_float(x) else x for x in inputs.data]
             return program.plan, inputs._replace(data=data)
         with jax.core.eval_context():
             if matches(natural, inputs.data):
@@ -228,6 +237,29 @@ class AutoCVI(AutoGuide):
         )
 
 
+def replanned(model: bytes, prefix: str, choices: Choices, origin: Any) -> AutoCVI:
+    families, blocks = choices
+    guide = AutoCVI(
+        cloudpickle.loads(model), prefix=prefix, families=families, blocks=blocks
+    )
+    if origin:
+        guide._origin = arguments, rng, x64 = origin
+        with jax.enable_x64(x64):
+            guide._plan(arguments, copy.deepcopy(rng))
+    return guide
+
+
+class Carrier(dist.Unit):
+    """A factor that every loss differentiates; `TraceGraph_ELBO` skips a plain one."""
+
+    has_rsample = True
+
+
+def add_factor(name: str, log_factor: Array) -> None:
+    fn = Carrier(log_factor)
+    numpyro.sample(name, fn, obs=fn.sample(None), infer={"is_auxiliary": True})
+
+
 def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
@@ -237,9 +269,10 @@ def checksum(data: Data) -> Array:
     """Each array's mean size, and a mean that depends on its order."""
     sums = []
     for x in data:
+        x = jax.random.key_data(x) if is_key(x) else x
         # An integer scalar is data under `jit` alone.
-        if x.size and (x.ndim or x.dtype.kind == "f"):
-            x = jnp.nan_to_num(x.astype(float).ravel(), posinf=0, neginf=0)
+        if x.size and (x.ndim or is_float(x)):
+            x = jnp.nan_to_num(x.real.astype(float).ravel(), posinf=0, neginf=0)
             sums.append((jnp.abs(x).mean(), (x * jnp.cos(jnp.arange(x.size))).mean()))
     return jnp.array(sums).reshape(-1, 2)
 
@@ -310,12 +343,15 @@ def draw(plan: Plan, inputs: Inputs, q: Q, key: Array) -> tuple[dict[str, Array]
 
 @partial(jax.jit, static_argnums=0)
 def draw_many(plan: Plan, inputs: Inputs, q: Q, keys: Array) -> dict[str, Array]:
+    model = plan.model
+
     def one(key: Array) -> dict[str, Array]:
         values, _ = draw(plan, inputs, q, key)
-        derived = dict(plan.model.deterministic)
-        return values | plan.model.evaluate(
-            derived, inputs.data, {**q[PARAMS], **values}
+        derived, known = dict(model.deterministic), {**q[PARAMS], **values}
+        seed = (
+            {model.seed: jax.random.bits(key, dtype=np.uint32)} if model.random else {}
         )
+        return values | model.evaluate(derived, inputs.data, known, seed)
 
     return batched(one, keys, batch_size(plan.joint.cost.width))
 

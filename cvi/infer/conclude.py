@@ -1,16 +1,24 @@
 """From the best start to a `Fit`: reweight, judge and collect."""
 
-from dataclasses import replace
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 
 from cvi.devices.sharded import fetch
+from cvi.engine.assess_blocks import assess
 from cvi.engine.reweight import MAX_ROUNDS, Sample
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.engine.scout import plateaus
+from cvi.engine.undefined import find_undefined
+from cvi.engine.weights import Evidence
+from cvi.graph.audit import Audit
 from cvi.guide import joint, marginals
+from cvi.guide.part import Part
 from cvi.guide.posterior import Posterior
+from cvi.infer.examine import examine, locate
 from cvi.infer.program import Program
 from cvi.infer.resume import flatten
 from cvi.messages.block import PARAMS, Q
@@ -27,50 +35,98 @@ RIDGE = 1e8  # A ratio of length to width that only rounding holds in check.
 RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
 
 
-def conclude(
-    program: Program, search: Search, source: Source, notes: tuple[str, ...]
-) -> Fit:
-    plan, best, rng = program.plan, search.best, search.rng
-    q, parts, evidence = best.state.q, [], []
-    improper = runaway(plan, q)
-    names = [block.name for block in program.blocks]
-    shares = dict(zip(names, best.settled_shares, strict=True))
-    if plan.factorised:
-        found, item = marginals.conclude(
-            plan.model, plan.factorised, search.inputs, fetch(q), rng
+@dataclass(frozen=True)
+class Ending:
+    """A search that has ended or was stopped, and what a `Fit` needs besides."""
+
+    program: Program
+    search: Search
+    audit: Audit
+    source: Source
+    notes: tuple[str, ...]
+
+    def conclude(self, check: Callable[[], bool]) -> Fit:
+        """Reweight and judge; `check` raises an interrupt between batches."""
+        plan, search = self.program.plan, self.search
+        q, evidence, sample = search.best.state.q, [], None
+        parts = self.block_parts()
+        if plan.factorised and not plan.factorised.exact:
+            evidence.append(
+                assess(plan.factorised, search.inputs, fetch(q), search.rng)
+            )
+        improper = runaway(plan, q)
+        if plan.joint.sites:
+            sample = reweight(self.program, search, check)
+            particles, item = joint.conclude(sample)
+            parts.append(particles)
+            evidence.append(replace(item, undefined=find_undefined(sample)))
+            improper = improper or plateaus(sample)
+        return self.fit(parts, sample, course(plan, search, improper), evidence)
+
+    def cut_short(self, seconds: float) -> Fit:
+        """Give q as it stands, with the draws of θ that so many seconds allow."""
+        plan, search, sample = self.program.plan, self.search, None
+        parts, deadline = self.block_parts(), time.monotonic() + seconds
+        if plan.joint.sites:
+            q, late = search.best.state.q, lambda: time.monotonic() > deadline
+            sample = Sample(
+                plan.joint, self.program.probe, search.inputs, q, search.rng, late
+            )
+            sample.extend(sample.gaussian())
+            if not (usable := np.isfinite(sample.target(corrected=False))).any():
+                raise KeyboardInterrupt
+            parts.append(joint.by_outer(sample, usable / usable.sum()))
+        return self.fit(
+            parts, sample, course(plan, search, ())._replace(interrupted=True), []
         )
-        parts += found
-        evidence += [item] if item else []
-    if plan.joint.sites:
-        sample = reweight(program, search)
-        particles, item = joint.conclude(sample)
-        parts.append(particles)
-        evidence.append(item)
-        shares |= {FIELD: 0.0, OUTER: sample.elbo()}
-        q, improper = sample.q, improper or plateaus(sample)
-    return Fit(
-        Posterior(tuple(parts), jax.device_get(dict(q.get(PARAMS, {})))),
-        float(sum(shares.values())),
-        best.converged,
-        judge(course(plan, search, improper), evidence),
-        plan.table(search.inputs) + Table((), (), notes),
-        history(search),
-        source,
-        flatten(fetch(best.state.q)),
-    )
+
+    def block_parts(self) -> list[Part]:
+        plan, search = self.program.plan, self.search
+        if not plan.factorised:
+            return []
+        q = fetch(search.best.state.q)
+        return marginals.parts_of(
+            plan.model, plan.factorised, search.inputs, q, search.rng
+        )
+
+    def fit(
+        self,
+        parts: list[Part],
+        sample: Sample | None,
+        course: Course,
+        evidence: list[Evidence],
+    ) -> Fit:
+        plan, search, best = self.program.plan, self.search, self.search.best
+        names = [block.name for block in self.program.blocks]
+        shares = dict(zip(names, best.settled_shares, strict=True))
+        shares |= {FIELD: 0.0, OUTER: sample.elbo()} if sample else {}
+        params = dict((sample or best.state).q.get(PARAMS, {}))
+        posterior = Posterior(tuple(parts), jax.device_get(params))
+        flaws = examine(self.audit, plan, posterior, search.rng)
+        evidence = [locate(x, self.audit, posterior, search.rng) for x in evidence]
+        return Fit(
+            posterior,
+            float(sum(shares.values())),
+            best.converged,
+            judge(course, evidence, flaws),
+            plan.table(search.inputs) + Table((), (), self.notes),
+            history(search),
+            self.source,
+            flatten(fetch(best.state.q)),
+        )
 
 
-def reweight(program: Program, search: Search) -> Sample:
+def reweight(program: Program, search: Search, check: Callable[[], bool]) -> Sample:
     """Sample around the best start, refitted for as long as a new centring helps."""
     joint, best, rng = program.plan.joint, search.best, search.rng
-    sample = Sample(joint, program.probe, search.inputs, best.state.q, rng)
+    sample = Sample(joint, program.probe, search.inputs, best.state.q, rng, check)
     for _ in range(RECENTRINGS if joint.effects and best.converged else 0):
         sample.adapt(rounds=1)
         inputs, start = sample.recentre()
-        climb = replace(search, inputs=inputs, climbs=[]).climb(start)
+        climb = replace(search, inputs=inputs, climbs=[]).attempt(start)
         if not (climb.converged and climb.elbo > best.elbo + WORTHWHILE):
             break
-        best, sample = climb, Sample(joint, program.probe, inputs, climb.state.q, rng)
+        best, sample = climb, replace(sample, inputs=inputs, q=climb.state.q)
     sample.adapt(MAX_ROUNDS if best.converged else 1)
     return sample
 
@@ -83,7 +139,7 @@ def course(plan: Plan, search: Search, improper: tuple[str, ...]) -> Course:
         exact=search.one_step,
         converged=best.converged,
         exhausted=len(best.elbos) >= search.max_steps,
-        interrupted=search.climbs[-1].interrupted,
+        interrupted=False,
         misled=best.misled,
         improper=improper,
         starts=len(search.climbs),

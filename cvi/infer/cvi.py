@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -12,21 +13,23 @@ from jax import Array
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from cvi.devices.compile import CHEAP
+from cvi.devices.scope import working
 from cvi.devices.sharded import line
-from cvi.engine.compile import CHEAP
 from cvi.engine.passes import BatchSearch
 from cvi.engine.run import Climb, Search
 from cvi.engine.scout import scout
 from cvi.graph.arguments import Arguments
+from cvi.graph.audit import Audit
 from cvi.graph.batches import read_subsampling, refuse_escapes, subsampled_plates
-from cvi.graph.diagnose import diagnose
+from cvi.graph.diagnose import diagnose, refuse_underivable
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
-from cvi.infer.conclude import conclude
+from cvi.infer.conclude import Ending
+from cvi.infer.interrupts import Interrupts
 from cvi.infer.mesh import MakeSource, read_on_mesh
 from cvi.infer.minibatch import (
     Choices,
-    Minibatch,
     Route,
     choose_route,
     compile_passes,
@@ -34,12 +37,12 @@ from cvi.infer.minibatch import (
 )
 from cvi.infer.program import Program, warm_up
 from cvi.infer.resume import restore
-from cvi.messages.block import Inputs
 from cvi.plan.choose import Groups
 from cvi.plan.table import Table
 from cvi.results.fit import Fit, Source
 from cvi.results.verdict import VERDICTS
 
+LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.
 COSTLY = 3e6  # The work in one density above which starts are few.
 RETRY_SIZE = 200  # Up to here, a fragile field that failed is refitted without one.
 
@@ -90,11 +93,14 @@ class CVI:
             raise ValueError("rows= needs mesh=, and takes names such as ('x', 'y').")
 
     def run(self, rng_key: Array, *args: Any, **kwargs: Any) -> Fit:
-        """Fit the model called with `*args` and `**kwargs`, in float64."""
+        """Fit the model called with `*args` and `**kwargs`, in float64.
+
+        Ctrl-C returns the fit so far, or raises `KeyboardInterrupt` if there is none.
+        """
         rng = generator(rng_key)
-        with jax.enable_x64(True):
+        with working(), Interrupts() as interrupts:
             route, source = self._read((args, kwargs), rng)
-            fit = self._fit(route, source, rng, use_field=True)
+            fit = self._fit(route, source, rng, interrupts, use_field=True)
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
         return fit
@@ -122,63 +128,79 @@ class CVI:
         route: Callable[[bool], Route],
         source: MakeSource,
         rng: np.random.Generator,
+        interrupts: Interrupts,
         use_field: bool,
     ) -> Fit:
-        program, inputs, minibatch, notes = route(use_field)
+        interrupts.patient = False
+        chosen = reading, program, inputs, _, notes = route(use_field)
         plan, field = program.plan, program.plan.joint.field
-        search = self._search(program, inputs, minibatch, rng)
-        if not search.climbs:
+        without_field = partial(self._fit, route, source, rng, interrupts, False)
+        search, audit = self._search(chosen, rng), Audit(reading, plan.model)
+        ending = Ending(program, search, audit, source(plan.model, inputs.data), notes)
+        try:
+            self._climb(chosen, search, audit, interrupts)
+            fit = ending.conclude(interrupts.check) if search.climbs else None
+        except KeyboardInterrupt:
+            if not search.climbs:
+                raise
+            return ending.cut_short(max(interrupts.interval, LEAST_WAIT))
+        if fit is None:
             fault, share = diagnose(plan.model, inputs.data, rng)
             if field and share < 1:
-                return self._fit(route, source, rng, use_field=False)
+                return without_field()
             raise ValueError(fault or NO_START.format(list(plan.model.latents)))
-        fit = conclude(program, search, source(plan.model, inputs.data), notes)
         fragile = field and not all(x.predictor.log_concave for x in field.likelihoods)
         if fragile and rank(fit) > 1 and field.packing.size <= RETRY_SIZE:
-            return min(fit, self._fit(route, source, rng, use_field=False), key=rank)
+            with suppress(KeyboardInterrupt):
+                interrupts.check()
+                other = without_field()
+                return fit if interrupts.requested else min(fit, other, key=rank)
         return fit
 
-    def _search(
-        self,
-        program: Program,
-        inputs: Inputs,
-        minibatch: Minibatch | None,
-        rng: np.random.Generator,
-    ) -> Search:
+    def _search(self, route: Route, rng: np.random.Generator) -> Search:
+        _, program, inputs, minibatch, _ = route
         plan, step_size = program.plan, float(self.step_size or 1)
         one_step = plan.exact and not plan.model.params and step_size == 1
+        kind: Callable[..., Search] = Search
+        if minibatch:
+            passes = compile_passes(minibatch.batched, plan)
+            kind = partial(BatchSearch, passes=passes, batch_inputs=minibatch.inputs)
+        return kind(
+            program.blocks,
+            program.step,
+            inputs,
+            rng,
+            self.max_steps,
+            step_size,
+            one_step,
+        )
+
+    def _climb(
+        self, route: Route, search: Search, audit: Audit, interrupts: Interrupts
+    ) -> None:
+        program, plan = route.program, route.program.plan
         starts = self.num_starts or default_starts(program)
         most = starts if self.num_starts or plan.unique else 3 * starts
+        resume = partial(restore, self.init._resume if self.init else {})
         with tqdm(desc="CVI", unit=" steps", disable=not self.progress_bar) as bar:
 
             def report(start: int, climb: Climb) -> None:
+                interrupts.patient = True
                 text = f"start {start + 1}, ELBO {climb.elbos[-1]:.6g}"
                 bar.set_postfix_str(text, refresh=False)
                 bar.update()
+                interrupts.check()
 
-            kind: Callable[..., Search] = Search
-            if minibatch:
-                passes = compile_passes(minibatch.batched, plan)
-                kind = partial(
-                    BatchSearch, passes=passes, batch_inputs=minibatch.inputs
-                )
-            search = kind(
-                program.blocks,
-                program.step,
-                inputs,
-                rng,
-                self.max_steps,
-                step_size,
-                one_step,
-                report,
-            )
-            if not minibatch:
-                warm_up(program, search)
-            search.run(
-                starts, most, partial(restore, self.init._resume if self.init else {})
-            )
+            search.report = report
+            try:
+                if not route.minibatch:
+                    warm_up(program, search, audit)
+                interrupts.check()
+                search.run(starts, most, resume)
+            except (NotImplementedError, TypeError, ValueError) as error:
+                refuse_underivable(plan.model, search.inputs.data, error)
+                raise
             scout(search, plan.joint, program.probe)
-        return search
 
 
 NO_START = (
@@ -189,8 +211,8 @@ NO_START = (
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
-    with jax.enable_x64(True):
-        program, inputs, _, notes = router(model, (args, kwargs), ({}, None))(True)
+    with working():
+        _, program, inputs, _, notes = router(model, (args, kwargs), ({}, None))(True)
         return program.plan.table(inputs) + Table((), (), notes)
 
 

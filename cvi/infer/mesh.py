@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from cvi.devices.processes import digest, exchange, join, owners, require_same
 from cvi.devices.sharded import fetch, is_sharded, replicate, shard
-from cvi.graph.arguments import Arguments, splits
+from cvi.graph.arguments import Arguments, is_key, splits
 from cvi.graph.closures import may_be_rounded, with_new_views
 from cvi.graph.model import Data, Model
 from cvi.graph.reader import Reading, read, read_with
@@ -52,7 +52,7 @@ def read_on_mesh(
         for x in reading.data
     ]
     return (
-        Reading(data, reading.fingerprint, lambda: model),
+        replace(reading, data=data, build=lambda: model),
         lambda model, _: Source(function, arguments, model, reading.data),
     )
 
@@ -68,10 +68,6 @@ def count_rows(model: Model) -> int:
             "as an axis of an observed site. Put the rows first, or leave out mesh=."
         )
     return max(lengths)
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def place(x: Any, mesh: Mesh) -> Any:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvi.engine.passes import Passes
-from cvi.graph.arguments import Arguments
+from cvi.graph.arguments import Arguments, is_float
 from cvi.graph.batches import Plate, read_batch
 from cvi.graph.reader import Reading
 from cvi.graph.screen import screen
 from cvi.infer.program import KEPT, Program, lookup, prepare
+from cvi.linalg.rebased import Rebased
 from cvi.messages.block import Inputs
 from cvi.messages.family_block import FamilyBlock
+from cvi.messages.field import FIELD
 from cvi.plan.batches import (
     Batched,
     is_conditional,
@@ -37,7 +39,8 @@ class Minibatch(NamedTuple):
 class Route(NamedTuple):
     """How a model is fitted when all its rows are at hand."""
 
-    program: Program  # Of all rows.
+    reading: Reading  # Of all rows, like the next two.
+    program: Program
     inputs: Inputs
     minibatch: Minibatch | None
     notes: tuple[str, ...]  # For the plan's table.
@@ -54,21 +57,23 @@ def choose_route(
     """Take batches where their average is the fit of all rows, or else say why not."""
     program, inputs = prepare(whole, *choices, use_field)
     if not plates:
-        return Route(program, inputs, None, ())
+        return Route(whole, program, inputs, None, ())
     plate, merged = plates[0], (program, inputs)
     if is_conditional(program.plan) and is_mergeable(program.plan):
         merged = prepare(whole, *choices, use_field=False)
     plan = merged[0].plan
     reason = whole_obstacle(plan, plates, whole) or obstacle(plan, plate)
+    if isinstance(inputs.layout.get(FIELD), Rebased):
+        reason = "the design is too ill-conditioned to average over batches"
     if not reason:
         reading = batch_reading(model, arguments, plate)
         fielded = bool(plan.joint.field)
         found = plan_batch(reading, plate, choices, fielded) if reading else None
         if found and globals_of(found.batched.plan, plate) == globals_of(plan, plate):
-            return Route(*merged, found, (found.batched.note,))
+            return Route(whole, *merged, found, (found.batched.note,))
         reason = "one batch does not give the same blocks as all rows"
     note = f"Each step reads every row, despite subsample_size: {reason}."
-    return Route(program, inputs, None, (note,))
+    return Route(whole, program, inputs, None, (note,))
 
 
 def whole_obstacle(plan: Plan, plates: tuple[Plate, ...], whole: Reading) -> str | None:
@@ -78,7 +83,7 @@ def whole_obstacle(plan: Plan, plates: tuple[Plate, ...], whole: Reading) -> str
         return "the model has param sites"
     if plan.joint.effects:
         return f"the hierarchy in {plan.joint.effects[0]!r} is fitted from all rows"
-    if any(np.isnan(np.asarray(x)).any() for x in whole.data if x.dtype.kind == "f"):
+    if any(np.isnan(np.asarray(x)).any() for x in whole.data if is_float(x)):
         return "the data have missing values"
     return None
 

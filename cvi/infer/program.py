@@ -1,7 +1,7 @@
 """A plan with its compiled programs, kept for the next run of the same computation."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -10,12 +10,13 @@ from weakref import WeakSet
 import numpy as np
 from jax.sharding import Mesh
 
+from cvi.devices.compile import precompile
 from cvi.devices.sharded import is_sharded
-from cvi.engine.compile import precompile
 from cvi.engine.reweight import Sample, compile_probe
 from cvi.engine.run import Search, Step, compile_step
 from cvi.engine.spread import SpreadStep, spread_probe
 from cvi.engine.step import init
+from cvi.graph.audit import Audit
 from cvi.graph.reader import Reading
 from cvi.messages.block import Block, Inputs
 from cvi.messages.params import ParamBlock
@@ -82,8 +83,8 @@ def prepare(
     return prepare(reading, families, groups, use_field=False)
 
 
-def warm_up(program: Program, search: Search) -> None:
-    """Before a program's first run, compile its step and its probe side by side."""
+def warm_up(program: Program, search: Search, audit: Audit) -> None:
+    """Before a program's first run, compile its step, probe and audit side by side."""
     joint, inputs, rng = program.plan.joint, search.inputs, np.random.default_rng(0)
     if program in warm or not joint.sites or program.plan.factorised:
         return
@@ -91,7 +92,10 @@ def warm_up(program: Program, search: Search) -> None:
     q = {block.name: block.start(inputs, rng, 0) for block in program.blocks}
     sample = Sample(joint, program.probe, inputs, q, rng)
     theta = np.zeros((sample.effort.batch, joint.outer.size))
-    precompile(
-        (program.step, replace(search, rng=rng).arguments(init(program.blocks, q))),
-        (program.probe, sample.arguments(theta)),
-    )
+
+    def calls() -> Iterator[tuple[Any, tuple]]:
+        yield program.step, replace(search, rng=rng).arguments(init(program.blocks, q))
+        yield program.probe, sample.arguments(theta)
+        yield audit.program, audit.arguments()
+
+    precompile(calls())

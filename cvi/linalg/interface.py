@@ -42,6 +42,8 @@ class Factor(ABC):
 class Structure(ABC):
     """A sparsity pattern: a pytree of index arrays whose sizes are static."""
 
+    refinements = 0  # The steps of iterative refinement that a solve needs.
+
     @property
     @abstractmethod
     def description(self) -> str:

@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array
 
 from cvi.graph.compact import expand
-from cvi.graph.expression import Node
+from cvi.graph.expression import Node, ancestry
 from cvi.graph.model import Data, Factor, Model, Values
-from cvi.graph.selection import Selection, find_selection
+from cvi.graph.selection import Selection, fills, find_selection
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.beliefs import Belief, with_value
 from cvi.messages.covariances import Expectation
@@ -98,9 +98,16 @@ class Expected:
                 return over(summed[1:], given)
 
             points, weights = beliefs[selection.name].points()
-            weights = jax.vmap(
-                lambda w: jnp.array(selection.by_row(select(w)), ndmin=len(shape))
-            )(weights)
+
+            def weigh(w: Array) -> Array:
+                picked = select(w)
+                if any(map(fills, ancestry([selection.node]))):
+                    # A row that reads no element counts alike at every point.
+                    read = select(jnp.ones_like(w)) == 1
+                    picked = jnp.where(read, picked, 1 / len(points))
+                return jnp.array(selection.by_row(picked), ndmin=len(shape))
+
+            weights = jax.vmap(weigh)(weights)
             return jnp.sum(weights * in_batches(at, points, width), 0)
 
         random = {name: x for name, x in beliefs.items() if name not in self.sampled}

@@ -92,7 +92,11 @@ class Field:
             [(a.rows, t.precision) for a, t in pairs]
         )
         shift = sum(a.rows.rmatvec(t.shift - t.precision * a.offset) for a, t in pairs)
-        return Conditional(precision.solve(shift), precision, maps[len(weights) :])
+        mean = precision.solve(shift)
+        for _ in range(inputs.layout[FIELD].refinements):
+            pulls = (a.rows.rmatvec(t.shift - t.precision * a(mean)) for a, t in pairs)
+            mean += precision.solve(sum(pulls))
+        return Conditional(mean, precision, maps[len(weights) :])
 
     def gaussian_density(self, data: Data, values: Values, x: Array) -> Array | float:
         known, _ = self.model.constrain(self.packing.unpack(x), data, values)

@@ -93,7 +93,7 @@ class Joint:
         return frame
 
     def place(self, inputs: Inputs, q: Q, theta: Array) -> Placed:
-        free, values = self.outer.unpack(theta), q.get(PARAMS, {})
+        free, values = self.outer.unpack(theta), dict(q.get(PARAMS, {}))
         levels, straightening, log_jacobian = {}, 0.0, 0.0
         for name, x in free.items():
             if name in self.effects:
@@ -102,7 +102,7 @@ class Joint:
                 free[name] = x = mean + jnp.sqrt(variance) * x
                 straightening += jnp.log(variance).sum() / 2
                 levels[name] = Level(*jnp.broadcast_arrays(x, *prior))
-            values, change = self.model.constrain({name: x}, inputs.data, values)
+            values[name], change = self.model.transform(name, free, inputs.data, values)
             log_jacobian += change
         return Placed(free, values, levels, straightening, log_jacobian + straightening)
 

@@ -133,7 +133,7 @@ def tilt_rows(
         return log_likelihood(x) - t.log_density(x)
 
     delta, slope = likelihood.at_nodes(
-        lambda x: jax.jvp(mismatch, (sign * x,), (jnp.ones_like(x),)),
+        lambda x: likelihood.with_slopes(mismatch, sign * x),
         Marginals(sign * f.mean, f.variance),
     )
     delta -= weights @ delta

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.graph.expression import ancestry
+from cvi.graph.expression import ancestry, computes
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.predictor import Predictor
 from cvi.messages.batching import batch_size, batched
@@ -73,6 +73,10 @@ class Likelihood:
         return any(x.unknowns and not x.equation for x in inputs)
 
     @cached_property
+    def reverse_only(self) -> bool:
+        return computes([self.factor.log_prob], "custom_vjp_call")
+
+    @cached_property
     def rule(self) -> tuple[np.ndarray, np.ndarray]:
         """Nodes and weights; an even number, as gradients can be wrong at zero."""
         evaluations, most = REPEATED if self.repeated else SINGLE
@@ -88,6 +92,21 @@ class Likelihood:
             return self.predictor.collect(rows).ravel()
 
         return log_likelihood
+
+    def weights(self, data: Data, values: Values) -> Array:
+        """How much each predictor counts, by its rows' masks and scales."""
+        weight = self.model.evaluate(self.factor.weight, data, values)
+        rows = jnp.broadcast_to(
+            1.0 if weight is None else weight, self.factor.log_prob.shape
+        )
+        return self.predictor.collect(rows).ravel()
+
+    def with_slopes(self, function: LogLikelihood, f: Array) -> tuple[Array, Array]:
+        """A function by row and its slopes; forward mode is faster where it exists."""
+        if not self.reverse_only:
+            return jax.jvp(function, (f,), (jnp.ones_like(f),))
+        rows, pull = jax.vjp(function, f)
+        return rows, pull(jnp.ones_like(rows))[0]
 
     def at_nodes(self, function: Callable[[Array], Any], f: Marginals) -> Any:
         """Evaluate a function of the predictors at every node."""
@@ -105,7 +124,7 @@ class Likelihood:
         """E[log likelihood], and its gradient in (E f, E f²) as pseudo-observations."""
 
         def with_slopes(x: Array) -> tuple[Array, Array]:
-            rows, slopes = jax.jvp(log_likelihood, (x,), (jnp.ones_like(x),))
+            rows, slopes = self.with_slopes(log_likelihood, x)
             return rows.sum(), slopes
 
         nodes, weights = self.rule

@@ -17,8 +17,9 @@ from cvi.messages.joint import OUTER, Joint
 from cvi.messages.packing import Packing
 from cvi.messages.quadrature import Pseudo
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
-from cvi.plan.field import find_field, structure_finder
+from cvi.plan.field import find_field
 from cvi.plan.joint import MAX_OUTER, describe, joint_blocks, make_joint
+from cvi.plan.structure import StructureFinder
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
 
 Groups = Sequence[Sequence[str]] | None
@@ -98,7 +99,7 @@ def make_plan(
     if constants := constant_factors(model):
         blocks += (Constants(model, constants),)
     return Plan(
-        model, joint, factorised, blocks, structure_finder(field) if field else None
+        model, joint, factorised, blocks, StructureFinder(field) if field else None
     )
 
 

@@ -1,6 +1,6 @@
 """Plan a q that is a product of exponential families, one block for each latent.
 
-`cvi.guide.marginals.conclude` turns the fitted blocks into a posterior.
+`cvi.guide.marginals.parts_of` turns the fitted blocks into a posterior.
 """
 
 import math

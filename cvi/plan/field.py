@@ -1,17 +1,12 @@
 """Find the Gaussian field among a model's latents, and its precision structure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from numpyro.distributions import ImproperUniform, constraints
 
-from cvi import linalg
-from cvi.devices.sharded import fetch
 from cvi.graph.affine import is_affine
-from cvi.graph.jacobian import TooLarge
-from cvi.graph.model import Data, Factor, Latent, Model
+from cvi.graph.model import Factor, Latent, Model
 from cvi.graph.predictor import find_predictor
 from cvi.messages.field import Field
 from cvi.messages.packing import Packing
@@ -91,31 +86,3 @@ def find_field(model: Model, names: Sequence[str]) -> Field | None:
         if field and field.packing.size >= (best.packing.size if best else 0) + gain:
             best = field
     return best
-
-
-def structure_finder(field: Field) -> Callable[[Data], linalg.Structure | None]:
-    """Make a function that chooses the field's structure, if one is affordable."""
-    model, size = field.model, field.packing.size
-    factors = [*field.gaussian, *(x.factor for x in field.likelihoods)]
-    columns: list[tuple[int, ...]] = []
-
-    @jax.jit
-    def indices(data: Data) -> list[Any]:
-        nodes = {name: latent.node for name, latent in model.latents.items()}
-        nodes |= {name: param.nodes for name, param in model.params.items()}
-        values = jax.tree.map(lambda x: np.ones(x.shape, x.aval.dtype), nodes)
-        maps = field.affine_maps(data, values)
-        columns[:] = [a.rows.columns for a in maps]
-        return [a.rows.index for a in maps]
-
-    def find(data: Data) -> linalg.Structure | None:
-        if size <= linalg.SMALL:
-            return linalg.Dense(size)
-        try:
-            found = fetch(indices(data))
-        except TooLarge:
-            return None
-        terms = zip(columns, found, [not f.observed for f in factors], strict=True)
-        return linalg.choose_structure([linalg.Pattern(*term) for term in terms], size)
-
-    return find

@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 
 from cvi import families
 from cvi.families import Family
+from cvi.families.verify import broken_law
 from cvi.graph.model import Latent, Model
 from cvi.graph.supports import same_support
 from cvi.messages.beliefs import Belief, Form, Statistic
@@ -170,6 +171,9 @@ def given_form(latent: Latent, choice: Any) -> Form:
         raise ValueError(
             f"{problem}: {family} does not fit the shape {latent.shape}. {remedy}"
         )
+    own = not kind.__module__.startswith(families.__name__)
+    if own and (law := broken_law(family)):
+        raise ValueError(f"{problem}, whose methods disagree: {law}. Correct them.")
     return Form(family, latent.shape)
 
 

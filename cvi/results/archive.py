@@ -5,11 +5,14 @@ import json
 import math
 import os
 import secrets
+import shutil
+import stat
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -24,6 +27,7 @@ from cvi.linalg.blocks import BlockFactor
 from cvi.linalg.dense import DenseFactor
 from cvi.linalg.dual import DualFactor, LowRankRoot
 from cvi.linalg.layout import Layout
+from cvi.linalg.rebased import Basis, RebasedFactor
 from cvi.plan.table import FactorRow, LatentRow, Table
 from cvi.results.outline import Entry
 from cvi.results.rows import Witness
@@ -32,6 +36,21 @@ from cvi.results.source import Record
 from cvi.results.verdict import Diagnostics
 
 FORMAT, VERSION, HEADER = "numpyro-cvi fit", 1, "fit.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaves:
+    """The arrays of a param in containers of its own, which its model supplies."""
+
+    arrays: list[np.ndarray]
+
+
+def as_saved(param: Any) -> Any:
+    """A param as it is if it has plain containers alone, and otherwise its leaves."""
+    parts = jax.tree.leaves(param, lambda x: type(x) not in (dict, list, tuple))
+    plain = all(x is None or isinstance(x, np.ndarray | np.generic) for x in parts)
+    return param if plain else Leaves(jax.tree.leaves(param))
+
 
 # The tags and their classes' field names are the format: they outlive any renaming.
 TYPES: dict[str, type] = {
@@ -46,6 +65,8 @@ TYPES: dict[str, type] = {
     "precision.dual": DualFactor,
     "precision.low_rank": LowRankRoot,
     "precision.layout": Layout,
+    "precision.rebased": RebasedFactor,
+    "precision.basis": Basis,
     "family.bernoulli": families.Bernoulli,
     "family.beta": families.Beta,
     "family.categorical": families.Categorical,
@@ -62,6 +83,7 @@ TYPES: dict[str, type] = {
     "plan": Table,
     "plan.latent": LatentRow,
     "plan.factor": FactorRow,
+    "param.leaves": Leaves,
     "record": Record,
     "record.site": Entry,
     "record.witness": Witness,
@@ -134,24 +156,47 @@ def decode(x: Any, arrays: Mapping[str, np.ndarray], types: Mapping[str, type]) 
 
 
 def write(path: str | os.PathLike, content: dict[str, Any]) -> None:
-    """Write beside the target and then rename, so that no file is half written."""
     arrays: list[np.ndarray] = []
     encoded = {name: encode(x, arrays) for name, x in content.items()}
     header = {"format": FORMAT, "version": VERSION, "fit": encoded}
-    path = Path(path)
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        archive.writestr(HEADER, json.dumps(header, allow_nan=False))
+        for place, array in enumerate(arrays):
+            with archive.open(f"{place}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, array, allow_pickle=False)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike) -> Generator[BinaryIO]:
+    """Write beside a file and then rename, so that it is never half written.
+
+    Links to the file and its permissions stay. What a rename would destroy, such as a
+    pipe or a second hard link, is written in place.
+    """
+    target = Path(path).resolve()
+    old = target.stat() if target.exists() else None
+    if old and not (
+        target.is_file() and old.st_nlink == 1 and os.access(path, os.W_OK)
+    ):
+        with open(path, "wb") as file:
+            yield file
+        return
+    temporary = target.with_name(f".cvi-{secrets.token_hex(8)}")
     try:
-        with open(temporary, "xb") as file:
-            with zipfile.ZipFile(
-                file, "w", zipfile.ZIP_DEFLATED, compresslevel=1
-            ) as archive:
-                archive.writestr(HEADER, json.dumps(header, allow_nan=False))
-                for place, array in enumerate(arrays):
-                    with archive.open(f"{place}.npy", "w", force_zip64=True) as entry:
-                        np.save(entry, array, allow_pickle=False)
+        temporary.touch(stat.S_IMODE(old.st_mode) if old else 0o666, exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        with open(temporary, "wb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        if old:
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -10,7 +10,8 @@ from jax.extend.core import ClosedJaxpr
 
 from cvi.graph.cost import cost
 from cvi.graph.expression import Node, evaluate, splice
-from cvi.graph.reader import structure
+from cvi.graph.fingerprint import structure
+from cvi.graph.precision import trace
 from cvi.messages.batching import batch_size
 
 Draws = dict[str, Any]  # NumPy arrays by site, with draws along the first axis.
@@ -27,7 +28,7 @@ def for_each(
     A computation that was met before, on any data, is not compiled again.
     """
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), draws)
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(one, fixed)
+    closed, shapes = trace(function, one, fixed)
     results = jax.tree.map(lambda x: np.empty((n, *x.shape), x.dtype), shapes)
     if not closed.out_avals:
         return results

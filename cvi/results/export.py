@@ -12,15 +12,16 @@ import numpy as np
 import numpyro.distributions as dist
 
 from cvi.graph import host
+from cvi.graph.arguments import named_arrays
 from cvi.graph.expression import derive
 from cvi.graph.model import Factor, Values
 from cvi.results.draws import Draws
 from cvi.results.outline import DETERMINISTIC, LATENT, OBSERVED, Outline, named
 from cvi.results.predict import Call
-from cvi.results.rows import named_arrays
 from cvi.results.source import Source
 
 Groups = dict[str, Draws]
+DRAWN = ("chain", "draw")
 BY_OBSERVATION = (
     "log_likelihood",
     "observed_data",
@@ -127,8 +128,13 @@ def assemble(
                 f"dims names {name!r}, which is not a site or an argument."
             )
 
+    plates = {dim for entry in outline.values() for dim in entry.dims}
+    given = {
+        legal(d) if d in plates or d not in DRAWN else d: x for d, x in coords.items()
+    }
+
     def variable(group: str, name: str, x: np.ndarray) -> Any:
-        drawn = () if group.endswith("_data") else ("chain", "draw")
+        drawn = () if group.endswith("_data") else DRAWN
         x = x[None] if drawn else x
         own = outline[name].dims if name in outline else (None,) * x.ndim
         if len(dims.get(name, own)) != len(own):
@@ -136,28 +142,34 @@ def assemble(
                 f"dims gives {name!r} the axes {dims[name]}, but it has {len(own)}."
             )
         axes = [dim or f"{name}_dim_{i}" for i, dim in enumerate(dims.get(name, own))]
-        axes = [*drawn, *axes][: x.ndim]
+        axes = [*drawn, *map(legal, axes)][: x.ndim]
         labels = {
-            dim: labelled(dim, coords.get(dim, range(size)), size, name)
+            dim: labelled(dim, given.get(dim, range(size)), size, name)
             for dim, size in zip(axes, x.shape, strict=True)
         }
         if name in counted and group in BY_OBSERVATION:
             # ArviZ has no masks, and would score a masked row as a perfect prediction.
-            rows, start, dim = counted[name], len(drawn), f"{name}_row"
+            rows, start, dim = counted[name], len(drawn), legal(f"{name}_row")
             names = labels[axes[start]] if rows.ndim == 1 else np.arange(rows.size)
             labels[dim] = np.asarray(names)[rows.ravel()]
             axes[start : start + rows.ndim] = [dim]
             x = x[(slice(None),) * start + (rows,)]
-        labels = {legal(dim): labels[dim] for dim in axes}
-        return xarray.DataArray(x, labels, list(map(legal, axes)))
+        return xarray.DataArray(x, {dim: labels[dim] for dim in axes}, axes)
 
     def dataset(group: str, arrays: Draws) -> Any:
-        flat = {
-            name + jax.tree_util.keystr(path): leaf
-            for name, x in arrays.items()
+        found = {
+            name: variable(group, name, leaf)
+            for site, x in arrays.items()
             for path, leaf in jax.tree.leaves_with_path(x)
+            for name in [site + jax.tree_util.keystr(path)]
         }
-        variables = {legal(name): variable(group, name, x) for name, x in flat.items()}
+        # A variable named like a dimension, or like another, would be lost.
+        taken, variables = {dim for x in found.values() for dim in x.dims}, {}
+        for name, x in found.items():
+            name = legal(name)
+            while name in taken or name in variables:
+                name += "_"
+            variables[name] = x
         return xarray.merge([variables], join="exact").assign_attrs(attrs)
 
     datasets = {name: dataset(name, group) for name, group in groups.items() if group}
@@ -167,8 +179,8 @@ def assemble(
 
 
 def legal(name: str) -> str:
-    """xarray and netCDF forbid the slash that `handlers.scope` puts in names."""
-    return name.replace("/", ".")
+    """Avoid ArviZ's own dimensions, and the slash of `scope`, which netCDF forbids."""
+    return name.replace("/", ".") + "_" * (name in DRAWN)
 
 
 def labelled(dim: str, labels: Any, size: int, name: str) -> np.ndarray:

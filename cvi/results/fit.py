@@ -5,7 +5,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.infer import NUTS
 
+from cvi.devices.scope import working
 from cvi.guide.posterior import Posterior, generator
 from cvi.plan.table import Table
 from cvi.results import archive, export, nuts, plot, summary
@@ -85,13 +86,14 @@ class Fit:
 
         A loaded fit leaves out the deterministic sites that need the training data.
         """
-        with jax.enable_x64(True):
-            latents = self._latents(generator(rng_key), num_samples)
-            return self._complete(latents, num_samples, return_sites)
+        with working():
+            rng = generator(rng_key)
+            latents = self._latents(rng, num_samples)
+            return self._complete(latents, rng, num_samples, return_sites)
 
     def marginal(self, site: str) -> Distribution:
         """One latent's distribution, where the fit has it in closed form."""
-        with jax.enable_x64(True):
+        with working():
             for part in self._posterior.parts:
                 if site in part.sites and (found := part.marginal(site)) is not None:
                     return jax.tree.map(np.array, found)
@@ -113,7 +115,7 @@ class Fit:
         the rows are new. Pass None for the observations that are to be predicted.
         """
         rng, params = generator(rng_key), self._posterior.params
-        with jax.enable_x64(True):
+        with working():
             latents = self._latents(rng, num_samples)
             return predict(
                 self._source,
@@ -170,10 +172,10 @@ class Fit:
                 "A loaded fit has no training data, so it exports its posterior alone. "
                 "Use Fit.predict with the model's arguments for predictive draws."
             )
-        with jax.enable_x64(True):
+        with working():
             latents = self._latents(rng, n)
             groups, counted = (
-                {"posterior": self._complete(latents, n, return_sites)},
+                {"posterior": self._complete(latents, rng, n, return_sites)},
                 {},
             )
             if source.arguments is not None:
@@ -223,8 +225,11 @@ class Fit:
         signature = source.signature
         if source.arguments is not None:
             signature = sign(source.function, source.arguments)
+        params = self._posterior.params
+        if params and signature and retrace(source.function, signature.arguments)[0]:
+            params = {name: archive.as_saved(x) for name, x in params.items()}
         content = {
-            "posterior": self._posterior,
+            "posterior": replace(self._posterior, params=params),
             "elbo": float(self.elbo),
             "converged": bool(self.converged),
             "diagnostics": self.diagnostics,
@@ -254,7 +259,11 @@ class Fit:
         return self._posterior.sample(rng, n)
 
     def _complete(
-        self, latents: Draws, n: int, return_sites: Iterable[str] | None
+        self,
+        latents: Draws,
+        rng: np.random.Generator,
+        n: int,
+        return_sites: Iterable[str] | None,
     ) -> Draws:
         """Add the deterministic sites, and keep what was asked for in model order."""
         source, model = self._source, self._source.model
@@ -269,9 +278,8 @@ class Fit:
             if name in names and source.can_compute(x)
         }
         if nodes:
-            latents = latents | source.compute(
-                nodes, latents, self._posterior.params, n
-            )
+            params = self._posterior.params
+            latents = latents | source.compute(nodes, latents, params, n, rng)
         if return_sites is not None and (
             gone := [x for x in names if x not in latents]
         ):
@@ -288,9 +296,9 @@ class Fit:
         shown = named(outline, LATENT, DETERMINISTIC) if deterministic else sites
         size = sum(math.prod(outline[name].shape) for name in shown)
         n = int(np.clip(2e7 / size, 200, 4000))
-        with jax.enable_x64(True):
-            latents = self._latents(default_generator(), n)
-            return self._complete(latents, n, None if deterministic else sites)
+        with working():
+            latents = self._latents(rng := default_generator(), n)
+            return self._complete(latents, rng, n, None if deterministic else sites)
 
 
 def load(
@@ -317,6 +325,12 @@ def load(
             "nothing checks that this is the same model.",
             stacklevel=2,
         )
+    params = saved["posterior"].params
+    for name, x in params.items():
+        if isinstance(x, archive.Leaves) and graph:
+            params[name] = jax.tree.structure(graph.params[name].nodes).unflatten(
+                x.arrays
+            )
     return Fit(
         saved["posterior"],
         saved["elbo"],

@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
+from cvi.graph.sites import as_executed
 from cvi.guide.posterior import Posterior
 from cvi.results.draws import copies
 from cvi.results.outline import LATENT, OBSERVED, named
@@ -47,10 +48,13 @@ class FittedGuide:
         for plate in plates:
             if trace.get(plate, {}).get("type") == "plate":
                 numpyro.deterministic(plate, jnp.arange(trace[plate]["args"][0]))
+        values = {
+            name: as_executed(trace[name], trace[name]["value"]) for name in entries
+        }
         return {
             name: jnp.asarray(
                 numpyro.sample(
-                    name, dist.Delta(trace[name]["value"], event_dim=entry.event_dim)
+                    name, dist.Delta(values[name], event_dim=entry.event_dim)
                 )
             )
             for name, entry in entries.items()

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
 
 from cvi.graph.arguments import Arguments, splits
-from cvi.graph.reader import is_latent, placeholder, run
+from cvi.graph.precision import trace
+from cvi.graph.running import is_latent, placeholder, run
 from cvi.graph.sites import Site, kind, unwrap
 
 LATENT, OBSERVED, FACTOR = "latent", "observed", "factor"
@@ -69,30 +69,20 @@ def with_arrays(arguments: Arguments, action: Callable[..., Any]) -> Any:
 def survey(function: Callable[..., Any], arguments: Arguments) -> Outline:
     """Outline a model, without running or compiling anything."""
     outline: Outline = {}
-    scanned: set[str] = set()
-
-    def value_of(site: Site) -> Any:
-        if in_scan(site):
-            scanned.add(site["name"])
-        return placeholder(site)
 
     def attempt(arrays: list[Any], merge: Callable[[Any], Arguments]) -> None:
         def record(arrays: list[Any]) -> None:
-            for name, site in run(function, merge(arrays), value_of).items():
+            for name, site in run(function, merge(arrays), placeholder).items():
                 if site["type"] in ("sample", DETERMINISTIC, PARAM):
-                    outline[name] = describe(site, name in scanned)
+                    outline[name] = describe(site)
 
-        jax.eval_shape(record, arrays)
+        trace(record, arrays)
 
     with_arrays(arguments, attempt)
     return outline
 
 
-def in_scan(site: Site) -> bool:
-    return "_scan_current_index" in site.get("infer", {})
-
-
-def describe(site: Site, scanned: bool) -> Entry:
+def describe(site: Site) -> Entry:
     value = site["value"]
     shape = () if isinstance(value, dict | tuple | list) else np.shape(value)
     if site["type"] != "sample":
@@ -106,6 +96,7 @@ def describe(site: Site, scanned: bool) -> Entry:
     if role == OBSERVED and isinstance(unwrap(fn)[0], dist.Unit):
         role = FACTOR
     names = dims(site, shape, fn.event_dim)
+    scanned = bool(site["scans"])
     return Entry(role, kind(site).__name__, shape, fn.event_dim, names, scanned)
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from cvi.graph.arguments import Arguments
-from cvi.graph.checks import check_indices
+from cvi.graph.arguments import Arguments, named_arrays
+from cvi.graph.indices import check_indices
 from cvi.graph.model import Values
-from cvi.graph.reader import Trace, is_latent, read, run
+from cvi.graph.reader import read
+from cvi.graph.running import Trace, is_latent, run
 from cvi.graph.sites import Site
 from cvi.guide.resize import resize
 from cvi.results.draws import Draws, copies, for_each
@@ -30,7 +31,7 @@ from cvi.results.outline import (
     survey,
     with_arrays,
 )
-from cvi.results.rows import named_arrays, outdated
+from cvi.results.rows import outdated
 from cvi.results.source import Source
 
 LEFT_IN = "The arguments still hold the observed values of {}. "
@@ -61,11 +62,11 @@ class Call:
                     f"and now has shape {now[name].shape}. It has no prior to draw "
                     "from, so keep its size."
                 )
+        arrays = named_arrays(function, arguments)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
             with jax.core.eval_context():
                 reading = read(function, *arguments)
-                check_indices(reading.build(), copies(list(reading.data)))
-        arrays = named_arrays(function, arguments)
+                check_indices(reading.build(), copies(list(reading.data)), arrays)
         stale = outdated(record.ties, record.witnesses, before, now, arrays)
         latents = named(now, LATENT)
         kept = [n for n in named(before, LATENT) if n in latents and n not in stale]

@@ -1,10 +1,8 @@
 """Decide which fitted latents still apply when a model gets new arguments."""
 
 import hashlib
-import inspect
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +10,6 @@ import jax
 import jax.core
 import numpy as np
 
-from cvi.graph.arguments import Arguments, as_array, is_data, is_frame, is_numeric
 from cvi.graph.axes import ABSENT, MIXED, follow
 from cvi.graph.model import Model
 from cvi.results.outline import LATENT, OBSERVED, Entry, Outline, named
@@ -42,32 +39,6 @@ class Witness:
         if np.ndim(x) != len(self.shape):
             return False
         return Witness.of(np.asarray(x)[tuple(map(slice, self.shape))]) == self
-
-
-def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
-    """The numeric arrays among the arguments, by parameter name, key and column."""
-    args, kwargs = arguments
-    try:
-        bound = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):
-        bound = {"args": args, **kwargs}
-    found = {}
-
-    def visit(name: str, x: Any) -> None:
-        if isinstance(x, dict) or is_frame(x):
-            for key, item in x.items():
-                visit(f"{name}.{key}", item)
-        elif is_data(x):
-            array = x if isinstance(x, jax.Array) else as_array(x)
-            if array.ndim and is_numeric(array):
-                found[name] = array
-        elif isinstance(x, tuple | list):
-            for place, item in enumerate(x):
-                visit(f"{name}.{place}", item)
-
-    for name, x in bound.items():
-        visit(name, x)
-    return found
 
 
 def find_ties(outline: Outline, model: Model) -> dict[str, str]:

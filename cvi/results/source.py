@@ -1,19 +1,23 @@
 """The model behind a fit, with as much of its data as is at hand."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import jax
 import numpy as np
 
-from cvi.graph.arguments import Arguments, is_data
+from cvi.graph.arguments import Arguments, is_data, named_arrays
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Model, Values
+from cvi.graph.reader import read
+from cvi.graph.screen import screen
 from cvi.results.draws import Draws, for_each
 from cvi.results.outline import Outline, survey
-from cvi.results.rows import Witness, find_ties, named_arrays
-from cvi.results.signature import Signature
+from cvi.results.rows import Witness, find_ties
+from cvi.results.signature import Signature, retrace
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ class Source:
         self.signature = signature
         self._record = record
 
+    def __reduce__(self) -> tuple:
+        """A graph cannot be pickled, so the copy reads the model again."""
+        function = cloudpickle.dumps(self.function)  # It may be a closure.
+        return reread, (function, self.arguments, self._record, self.signature)
+
     @property
     def record(self) -> Record:
         if self._record is None:
@@ -67,21 +76,50 @@ class Source:
         read = (node for equation in ancestry(leaves) for node in equation.inputs)
         return gone.isdisjoint(leaves) and gone.isdisjoint(read)
 
-    def compute(self, nodes: Any, draws: Draws, params: Values, n: int) -> Any:
-        """Evaluate a pytree of the model's nodes at each of n draws of the latents."""
+    def compute(
+        self,
+        nodes: Any,
+        draws: Draws,
+        params: Values,
+        n: int,
+        rng: np.random.Generator | None = None,
+    ) -> Any:
+        """Evaluate a pytree of the model's nodes at each of n draws of the latents.
+
+        `rng` seeds any noise that a deterministic site draws for itself.
+        """
         assert self.model
         model: Model = self.model
         needed = frozenset().union(*(x.unknowns for x in jax.tree.leaves(nodes)))
 
-        def one(draw: Values, fixed: tuple[Data, Values]) -> Any:
+        def one(draw: tuple[Values, Any], fixed: tuple[Data, Values]) -> Any:
             cast = {
                 name: x.astype(model.latents[name].node.aval.dtype)
-                for name, x in draw.items()
+                for name, x in draw[0].items()
             }
-            return model.evaluate(nodes, fixed[0], {**fixed[1], **cast})
+            seed = {} if draw[1] is None else {model.seed: draw[1]}
+            return model.evaluate(nodes, fixed[0], {**fixed[1], **cast}, seed)
 
         draws = {name: x for name, x in draws.items() if name in needed}
-        return for_each(one, draws, (list(self.data), dict(params)), n)
+        noisy = rng and model.random
+        seeds = rng.integers(2**32, size=n, dtype=np.uint32) if noisy else None
+        return for_each(one, (draws, seeds), (list(self.data), dict(params)), n)
+
+
+def reread(
+    pickled: bytes,
+    arguments: Arguments | None,
+    record: Record | None,
+    signature: Signature | None,
+) -> Source:
+    function, model, data = cloudpickle.loads(pickled), None, []
+    if arguments is not None:
+        with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
+            reading = screen(read(function, *arguments))
+            model, data = reading.build(), reading.data
+    elif signature:
+        model, data = retrace(function, signature.arguments)
+    return Source(function, arguments, model, data, record, signature)
 
 
 def snapshot(x: Any) -> Any:

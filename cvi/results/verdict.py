@@ -46,16 +46,29 @@ class Course(NamedTuple):
     confirmed: bool  # Whether the kept optimum is unique or was found twice.
 
 
+class Flaws(NamedTuple):
+    """What NumPyro's own density shows at a few of the fit's draws, by site."""
+
+    outside: tuple[str, ...] = ()  # Latents drawn outside their supports.
+    impossible: tuple[str, ...] = ()  # Sites with no finite density.
+    inexact: tuple[str, ...] = ()  # Latents that should be exact, and are not.
+
+
 class Finding(NamedTuple):
     verdict: str
     reason: str
     remedy: str = ""
 
 
-def judge(course: Course, evidence: Sequence[Evidence]) -> Diagnostics:
+def judge(course: Course, evidence: Sequence[Evidence], flaws: Flaws) -> Diagnostics:
     k = max((item.pareto_k for item in evidence), default=0.0)
     ess = min((item.ess for item in evidence), default=float("inf"))
-    findings = [*of_course(course), *(f for item in evidence for f in of_weights(item))]
+    findings = [
+        *of_course(course),
+        *(of_undefined(item) for item in evidence if item.undefined),
+        *of_flaws(flaws),
+        *(finding for item in evidence for finding in of_weights(item)),
+    ]
     if findings:
         worst = max(findings, key=lambda finding: VERDICTS.index(finding.verdict))
         reason = " ".join(finding.reason for finding in findings)
@@ -91,11 +104,17 @@ def of_course(course: Course) -> Iterator[Finding]:
             "Compute statistics such as a mean or a minimum from all rows rather than "
             "from a batch, or drop subsample_size.",
         )
-    elif not course.converged and (course.interrupted or course.exhausted):
-        cause = "was interrupted" if course.interrupted else "ran out of steps"
+    elif course.interrupted:
+        stage = "was corrected and checked" if course.converged else "converged"
+        yield Finding(
+            "doubtful" if course.converged else "bad",
+            f"The fit was interrupted before it {stage}.",
+            "Go on from here with CVI(model, init=fit).",
+        )
+    elif not course.converged and course.exhausted:
         yield Finding(
             "bad",
-            f"The fit {cause} before it converged.",
+            "The fit ran out of steps before it converged.",
             "Raise max_steps, or go on from here with CVI(model, init=fit).",
         )
     elif not course.converged:
@@ -117,6 +136,39 @@ def of_course(course: Course) -> Iterator[Finding]:
             f"Only one of {course.starts} starts found this optimum, so there may be "
             "a better one.",
             "Raise num_starts.",
+        )
+
+
+def of_undefined(evidence: Evidence) -> Finding:
+    sites = evidence.undefined.sites if evidence.undefined else ()
+    return Finding(
+        "doubtful",
+        f"The density of {names(sites) or 'the model'} turns NaN where the posterior "
+        f"of {names(evidence.sites)} still has mass, and the fit leaves that part out.",
+        "Compute it on the log scale, as with logits= or log_sigmoid, or constrain the "
+        "latents to where it is defined.",
+    )
+
+
+def of_flaws(flaws: Flaws) -> Iterator[Finding]:
+    if flaws.outside:
+        yield Finding(
+            "bad",
+            f"Some draws of {names(flaws.outside)} lie outside their support.",
+            "If they round to a bound, give them a tighter prior or rescale them.",
+        )
+    elif flaws.impossible:
+        yield Finding(
+            "doubtful",
+            f"At some draws the density of {names(flaws.impossible)} is zero or NaN.",
+            "Constrain the latents to where it is positive. " + USE_NUTS,
+        )
+    if flaws.inexact:
+        yield Finding(
+            "bad",
+            f"The closed form for {names(flaws.inexact)} does not match the model's "
+            "density, probably because rounding has lost its digits.",
+            "Centre and scale the covariates and the observations.",
         )
 
 

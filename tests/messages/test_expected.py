@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cvi import families
-from cvi.engine.compile import jit
+from cvi.devices.compile import jit
 from cvi.families.host import draw_members
 from cvi.graph.reader import read
 from cvi.messages.beliefs import Form

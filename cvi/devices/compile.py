@@ -1,6 +1,6 @@
 """How a run's programs are compiled, which takes most of a small fit's time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,9 +15,12 @@ def jit(function: Callable[..., Any], work: float = CHEAP, **options: Any) -> An
     return jax.jit(function, compiler_options=level, **options)
 
 
-def precompile(*calls: tuple[Any, tuple]) -> None:
-    """Compile jitted functions for these arguments, each while the next is traced."""
-    with ThreadPoolExecutor() as pool:
+def precompile(calls: Iterable[tuple[Any, tuple]]) -> None:
+    """Compile jitted functions for their arguments, each while the next is traced."""
+    pool = ThreadPoolExecutor()
+    try:
         jobs = [pool.submit(function.lower(*args).compile) for function, args in calls]
-    for job in jobs:
-        job.result()
+        for job in jobs:
+            job.result()
+    finally:
+        pool.shutdown(wait=False)  # An interrupt does not wait for the compiler.

@@ -1,0 +1,71 @@
+"""The constraints that distributions put on their parameters."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpyro.distributions import Distribution, constraints
+
+from cvi.graph.supports import unwrapped
+
+
+class Limit(NamedTuple):
+    kind: str
+    parameter: str
+    constraint: Any
+
+    def allows(self, x: np.ndarray) -> np.ndarray:
+        """Check a value on the host, as NumPyro would."""
+        if self.constraint is not constraints.positive_definite:
+            return np.asarray(self.constraint(x))
+        # Rounding may push a kernel's least eigenvalue just below zero. Its Cholesky
+        # factor, which is checked too, shows whether it is definite enough.
+        return np.isclose(x, x.mT).all((-2, -1))
+
+    def __str__(self) -> str:
+        return f"the {self.parameter} of its {self.kind}"
+
+
+def limits(*distributions: Distribution) -> Iterator[tuple[Limit, Any]]:
+    """Yield each constrained parameter of some distributions and of those they hold."""
+    for fn in distributions:
+        public = {name: x for name, x in vars(fn).items() if not name.startswith("_")}
+        if vars(fn).get("_validate_args") is not False:
+            for name, value in declared(fn).items():
+                if is_fixed(constraint := fn.arg_constraints[name]):
+                    yield Limit(type(fn).__name__, name, constraint), value
+        held = [*public.values(), *(vars(fn).get(name) for name in MIXTURE_PARTS)]
+        leaves = jax.tree.leaves(held, is_leaf=is_distribution)
+        yield from limits(*filter(is_distribution, leaves))
+
+
+MIXTURE_PARTS = (
+    "_mixing_distribution",
+    "_component_distribution",
+    "_component_distributions",
+)
+
+
+def is_distribution(x: Any) -> bool:
+    return isinstance(x, Distribution)
+
+
+def declared(fn: Distribution) -> dict[str, Any]:
+    """The array parameters that a distribution holds and constrains, by name."""
+    return {
+        name: x
+        for name, x in vars(fn).items()
+        if name in fn.arg_constraints
+        and isinstance(x, jax.Array | np.ndarray | np.number | int | float)
+    }
+
+
+def is_fixed(constraint: Any) -> bool:
+    """Whether a constraint rules out some numbers, and the same ones for all data."""
+    if (
+        constraints.is_dependent(constraint)
+        or unwrapped(constraint) is constraints.real
+    ):
+        return False
+    return not any(isinstance(x, jax.Array) for x in jax.tree.leaves(constraint))
