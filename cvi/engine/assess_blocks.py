@@ -18,7 +18,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from cvi.devices.sharded import fetch
-from cvi.engine.weights import NEGLIGIBLE_MASS, Evidence, Undefined, weigh
+from cvi.engine.weights import NEGLIGIBLE_MASS, SOUND_K, Evidence, Undefined, weigh
 from cvi.families.host import draw_members
 from cvi.graph.cost import cost
 from cvi.graph.model import Data, Values
@@ -31,7 +31,8 @@ from cvi.plan.factorised import Factorised
 
 TEMPERATURES = np.array([1.0, 1 / 4, 1e-2, 1e-4])  # The powers of q in the proposal.
 BUDGET = 1e10  # The work to spend on the draws.
-MOST_DRAWS, FEWEST_DRAWS = 4000, 500
+MOST_DRAWS, FEWEST_DRAWS = 4000, 500  # In one round.
+MAX_ROUNDS = 16
 MAX_MEMBERS = 500  # Weights in more dimensions than this are never sound.
 MAX_STORED = 20_000_000
 RARE = 0.01  # The least variance of an indicator, so that rare states do not count.
@@ -53,9 +54,17 @@ def assess(
     if test.count < FEWEST_DRAWS or test.members > MAX_MEMBERS:
         return Evidence(sites, math.inf, 0.0, reweighted=False, cut=cut)
     tempered, probabilities = jax.device_get(test.prepare(q))
-    draws = {b.latent: test.propose(b, tempered[b.latent], rng) for b in test.drawn}
-    found = fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, draws))
-    truth = weigh(found.log_p - found.log_proposal)
+    rounds = []
+    for _ in range(test.rounds):
+        new = {b.latent: test.propose(b, tempered[b.latent], rng) for b in test.drawn}
+        rounds.append(
+            (new, fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, new)))
+        )
+        draws, found = jax.tree.map(lambda *xs: np.concatenate(xs), *rounds)
+        truth = weigh(found.log_p - found.log_proposal)
+        # More draws help only where the weights are sound, but too few.
+        if truth.ess > 2 * Evidence.needed_ess or not truth.pareto_k < SOUND_K:
+            break
     fitted = weigh(found.log_q - found.log_proposal)
     gaps = [
         probability_gap(
@@ -110,24 +119,25 @@ class Test:
         return work * states, width * states
 
     @property
-    def count(self) -> int:
+    def affordable(self) -> int:
         stored = sum(math.prod(block.form.eta_shape) for block in self.plan.blocks)
-        return (
-            int(min(MOST_DRAWS, BUDGET / self.cost[0], MAX_STORED / stored))
-            // 100
-            * 100
-        )
+        return int(min(BUDGET / self.cost[0], MAX_STORED / stored))
+
+    @property
+    def count(self) -> int:
+        """The draws of one round."""
+        return min(MOST_DRAWS, self.affordable) // 100 * 100
+
+    @property
+    def rounds(self) -> int:
+        return min(MAX_ROUNDS, self.affordable // self.count)
 
     @property
     def odds(self) -> np.ndarray:
-        """Of each temperature for a member, in each way of drawing; all are as likely.
-
-        Widening about one member keeps many draws effective. Coupled labels can also
-        hide a mode many changes away, so half of their draws widen every other member.
-        """
+        """Of each temperature. Coupled labels can hide a mode many changes away."""
         coupled = any(block.form.discrete for block in self.drawn)
-        shares = [min(0.3, 1 / max(self.members, 1)), *[0.5] * coupled]
-        return np.array([[1 - share, *[share / 3] * 3] for share in shares])
+        widened = 0.5 if coupled else min(0.3, 1 / max(self.members, 1))
+        return np.array([1 - widened, *[widened / 3] * 3])
 
     @cached_property
     def prepare(self) -> Any:
@@ -151,8 +161,8 @@ class Test:
         self, block: FamilyBlock, tempered: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """Draw each member from a random power of q."""
-        shape = (self.count // len(self.odds), *block.form.batch_shape, 1)
-        choice = np.concatenate([rng.choice(len(p), shape, p=p) for p in self.odds])
+        shape = (self.count, *block.form.batch_shape, 1)
+        choice = rng.choice(len(TEMPERATURES), shape, p=self.odds)
         eta = np.take_along_axis(tempered, choice, 0)
         return draw_members(block.form.family, eta, rng, 1)[0]
 
@@ -160,14 +170,15 @@ class Test:
     def weigh(self) -> Any:
         def one(data: Data, params: Values, tempered: Values, draw: Values) -> Weighed:
             values, indicators = dict(params), {}
-            log_q, by_way = jnp.zeros(()), jnp.zeros(len(self.odds))
+            log_q = log_proposal = jnp.zeros(())
             for block in self.drawn:
                 form, x = block.form, draw[block.latent]
                 values[block.latent] = form.typed(x)
                 logs = form.log_density(tempered[block.latent], values[block.latent])
                 log_q += logs[0].sum()
-                by_member = logs.reshape(len(logs), -1).T
-                by_way += logsumexp(by_member[:, None] + np.log(self.odds), -1).sum(0)
+                log_proposal += logsumexp(
+                    jnp.moveaxis(logs, 0, -1), -1, self.odds
+                ).sum()
                 if form.discrete:
                     indicators[block.latent] = form.family.statistics(x)
             summed = [term.factor for terms in self.labels.values() for term in terms]
@@ -176,7 +187,6 @@ class Test:
             for block, terms in self.labels.items():
                 total, indicators[block.latent] = sum_out(block, terms, data, values)
                 log_p += total
-            log_proposal = logsumexp(by_way) - np.log(len(by_way))
             return Weighed(log_p, log_q, log_proposal, indicators)
 
         def weigh(

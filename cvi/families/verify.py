@@ -29,8 +29,9 @@ def broken_law(family: Family) -> str | None:
         x = draw_members(family, eta, rng, DRAWS)
         sides = jax.device_get(jax.jit(both_sides, static_argnums=0)(family, eta, x))
     for name, law in LAWS.items():
-        if name in sides and not np.allclose(*sides[name], TOLERANCE, TOLERANCE):
-            gap = np.max(np.abs(np.subtract(*sides[name])))
+        left, right = sides.get(name, (0.0, 0.0))
+        if not np.allclose(left, right, TOLERANCE, TOLERANCE):
+            gap = np.max(np.abs(left - right))
             return f"{law}, but the two differ by up to {gap:.3g}"
     return None
 

@@ -21,7 +21,7 @@ class Limit(NamedTuple):
             return np.asarray(self.constraint(x))
         # Rounding may push a kernel's least eigenvalue just below zero. Its Cholesky
         # factor, which is checked too, shows whether it is definite enough.
-        return np.isclose(x, x.mT).all((-2, -1))
+        return np.asarray(np.isclose(x, x.mT).all((-2, -1)))
 
     def __str__(self) -> str:
         return f"the {self.parameter} of its {self.kind}"

@@ -99,8 +99,8 @@ def widened(x: Any) -> Any:
 
 def as_written(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
     """Apply an equation in its own types."""
-    pairs = zip(args, eqn.invars, strict=True)
-    return bind(eqn, *(lax.convert_element_type(x, var.aval.dtype) for x, var in pairs))
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    return bind(eqn, *map(lax.convert_element_type, args, [x.dtype for x in avals]))
 
 
 def rule(function: Callable[..., Any], avals: Any, *args: Any) -> Any:

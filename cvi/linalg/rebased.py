@@ -48,7 +48,7 @@ class Basis:
 
     def rows(self, rows: Rows) -> Rows:
         """A T, for an A whose dense columns are among this basis's."""
-        dense = jax.vmap(rows.matvec, 1, 1)(self.vectors)
+        dense = jax.vmap(rows.matvec, 1, 1)(jnp.asarray(self.vectors))
         width = rows.index.shape[1] * bool(self.kept().any())
         index, value = rows.index[:, :width], rows.value[:, :width]
         kept = gather(self.kept(), index)

@@ -101,8 +101,9 @@ class Source:
             return model.evaluate(nodes, fixed[0], {**fixed[1], **cast}, seed)
 
         draws = {name: x for name, x in draws.items() if name in needed}
-        noisy = rng and model.random
-        seeds = rng.integers(2**32, size=n, dtype=np.uint32) if noisy else None
+        seeds = (
+            rng.integers(2**32, size=n, dtype="u4") if rng and model.random else None
+        )
         return for_each(one, (draws, seeds), (list(self.data), dict(params)), n)
 
 
