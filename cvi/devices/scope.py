@@ -10,35 +10,17 @@ import scipy.linalg  # noqa: F401  It loads the BLAS that JAX calls.
 from threadpoolctl import ThreadpoolController
 
 controller = cache(ThreadpoolController)  # Finding the libraries takes a while.
-
-
-class OneBlasThread:
-    """Hold BLAS to one thread for as long as any caller is inside.
-
-    Its idle threads spin, against XLA's and against those of any other fit.
-    """
-
-    def __init__(self) -> None:
-        self.lock, self.callers, self.undo = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self.callers:
-                self.undo.enter_context(controller().limit(limits=1, user_api="blas"))
-            self.callers += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.callers -= 1
-            if not self.callers:
-                self.undo.close()
-
-
-one_blas_thread = OneBlasThread()
+_limiting = threading.Lock()  # The limit is global, so one thread looks after it.
 
 
 @contextmanager
 def working() -> Generator[None]:
-    """Compute in float64, with one BLAS thread."""
-    with jax.enable_x64(True), one_blas_thread:
+    """Compute in float64, with one BLAS thread.
+
+    BLAS's idle threads spin, against XLA's and against those of any other fit.
+    """
+    with ExitStack() as stack, jax.enable_x64(True):
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(controller().limit(limits=1, user_api="blas"))
         yield

@@ -9,9 +9,8 @@ import numpy as np
 
 from cvi.graph import host
 from cvi.graph.diagnose import points
-from cvi.graph.expression import Node, ancestry
+from cvi.graph.expression import Equation, Node, ancestry
 from cvi.graph.lookups import Lookup, lookups, variants
-from cvi.graph.loops import unwrapped
 from cvi.graph.model import Data, Model
 
 INT32 = np.iinfo(np.int32)
@@ -86,9 +85,16 @@ def unnarrowed(found: list[Lookup], known: dict[Node, Any]) -> dict[Node, np.nda
 
 def unwound(found: list[Lookup], known: dict[Node, Any]) -> dict[Node, np.ndarray]:
     """Values for indices that leave the negative ones as they came."""
-    nodes = [e.outputs[0] for e in ancestry([x.indices for x in found])]
-    wraps = [node for node in nodes if unwrapped(node) is not node and node.shape]
-    return dict(zip(wraps, host.compute([*map(unwrapped, wraps)], known), strict=True))
+    wraps = [e for e in ancestry([x.indices for x in found]) if is_wrap(e)]
+    plain = host.compute([e.inputs[1] for e in wraps], known)
+    return {e.outputs[0]: x for e, x in zip(wraps, plain, strict=True)}
+
+
+def is_wrap(e: Equation) -> bool:
+    """Whether an equation chooses between an array of indices i and i + n."""
+    shifted = e.inputs[-1].equation if e.name == "select_n" else None
+    is_sum = shifted and shifted.name == "add" and shifted.inputs[0] is e.inputs[1]
+    return bool(is_sum and e.outputs[0].shape)
 
 
 def name_of(
@@ -141,7 +147,10 @@ def affected_site(
 
 def out_of_range(site: str, node: Node, index: int, size: int) -> str:
     shown = f"the index {index}"
-    remedy = "Indices count from 0: subtract 1 from labels that count from 1."
+    remedy = (
+        "Indices count from 0: subtract 1 from labels that count from 1. To leave such "
+        "rows out, mask them, or clip their index and zero them with jnp.where."
+    )
     if index in (INT32.min, INT32.max):
         shown = "an index beyond 32 bits"
         remedy = "Number the labels from 0, as np.unique(return_inverse=True) does."

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from cvi.graph.branches import split_cond
 from cvi.graph.expression import Node, ancestry_until, derive, evaluate, splice
 from cvi.graph.primitives import nested, scan_layout
 
@@ -24,6 +25,10 @@ MAX_GROWTH = 8  # Relative to the largest array that the loop reads or returns.
 
 class TooLarge(Exception):
     """Running the steps side by side would take too much memory."""
+
+
+def split_control_flow(source: JaxprEqn, inputs: Sequence[Node]) -> list[Node] | None:
+    return split_scan(source, inputs) or split_cond(source, inputs)
 
 
 def split_scan(source: JaxprEqn, inputs: Sequence[Node]) -> list[Node] | None:
@@ -50,7 +55,7 @@ class Loop:
 
         per_step = [placeholder(aval) for aval in body.in_avals[start:]]
         self.labels = labels(per_step)
-        results = splice(body, [*inputs[:start], *per_step], rewrite=split_scan)
+        results = splice(body, [*inputs[:start], *per_step], rewrite=split_control_flow)
         self.equations = ancestry_until(results, lambda node: not self.varies(node))
         self.carries, self.outputs = per_step[:count], results[count:]
         self.initial = dict(zip(self.carries, inputs[start:], strict=False))

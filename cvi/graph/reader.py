@@ -17,7 +17,7 @@ from cvi.graph.closures import may_be_rounded, with_new_views
 from cvi.graph.expression import Node, splice
 from cvi.graph.failures import explain_failure, refuse_state
 from cvi.graph.fingerprint import structure
-from cvi.graph.loops import split_scan
+from cvi.graph.loops import split_control_flow
 from cvi.graph.model import Data, Model
 from cvi.graph.precision import trace
 from cvi.graph.running import (
@@ -82,6 +82,7 @@ def read_with(
 ) -> Reading:
     """Trace twice: for the shapes of the unknowns, then with them as inputs."""
     arrays, count, layout = [*leading, *arrays], len(leading), Layout()
+    nested: set[str] = set()
 
     def arguments(data: Data) -> Arguments:
         return merge(data[count : len(arrays)])
@@ -93,6 +94,8 @@ def read_with(
 
     def discover(data: Data) -> tuple[dict, dict, dict]:
         found = call(data, placeholder).items()
+        # NumPyro cannot give a latent a value through two scans, so it is left random.
+        nested.update(n for n, s in found if len(s["scans"]) > 1)
         return (
             {n: s["value"] for n, s in found if is_latent(s)},
             {n: s["value"] for n, s in found if s["type"] == "param"},
@@ -101,7 +104,8 @@ def read_with(
 
     def everything(data: Data, unknowns: dict, free: dict, seed: Any) -> dict[str, Any]:
         def value_of(site: Site) -> Any:
-            return unknowns.get(site["name"]) if site["type"] != "plate" else None
+            given = site["type"] != "plate" and site["name"] not in nested
+            return unknowns.get(site["name"]) if given else None
 
         def unroll(site: Site) -> Any:
             if not is_latent(site) or site["name"] not in free:
@@ -170,4 +174,6 @@ def as_tree(
     """Splice a jaxpr; the arrays that it captures become inputs, in `captured`."""
     own = [Node(var.aval) for var in closed.jaxpr.constvars]
     captured += own
-    return jax.tree.structure(shapes).unflatten(splice(closed, inputs, own, split_scan))
+    return jax.tree.structure(shapes).unflatten(
+        splice(closed, inputs, own, split_control_flow)
+    )

@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution, Unit
 from numpyro.primitives import Messenger
 
 from cvi.graph.arguments import Arguments
-from cvi.graph.sites import Site
+from cvi.graph.sites import Site, unwrap
 
 Trace = dict[str, Site]
 
@@ -81,7 +81,10 @@ class whole_plates(Messenger):
 
 
 class noting_scans(Messenger):
-    """Give each site `scans`: whether each scan around it is reversed, outer first."""
+    """Give each site `scans`: whether each scan around it is reversed, outer first.
+
+    In a scan, `bounds` has the shapes of its support's arrays at one step.
+    """
 
     def __init__(self, fn: Callable | None = None, scans: tuple = ()) -> None:
         super().__init__(fn)
@@ -91,6 +94,9 @@ class noting_scans(Messenger):
         if msg["type"] == "control_flow":
             scans = (bool(msg["args"][-1]),) if is_scan(msg) else ()
             enclose(msg, partial(noting_scans, scans=scans))
+        elif msg["type"] == "sample" and self.scans:
+            leaves = jax.tree.leaves(unwrap(msg["fn"])[0].support)
+            msg.setdefault("bounds", tuple(map(jnp.shape, leaves)))
         msg["scans"] = self.scans + msg.get("scans", ())
 
 

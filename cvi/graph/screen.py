@@ -53,10 +53,11 @@ def refuse_noise(model: Model) -> None:
     """One draw of such noise would stand in, unseen, for all."""
     for name in filter(model.random.__contains__, model.factors):
         raise ValueError(
-            f"Site {name!r} depends on random numbers that are no latent of the model. "
-            "They come from numpyro.prng_key(), or from a sample site that "
-            "handlers.block hides or that handlers.scope renames from outside a scan "
-            "or cond. Draw them by numpyro.sample in plain view, or pass them as data."
+            f"Site {name!r} depends on random numbers that cannot be fitted. They come "
+            "from numpyro.prng_key(), or from a sample site that NumPyro cannot give a "
+            "value: one that handlers.block hides, that lies in nested scans, or that "
+            "handlers.scope renames from outside a scan or cond. Draw them by "
+            "numpyro.sample in plain view, or pass them as data."
         )
 
 

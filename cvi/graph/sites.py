@@ -64,7 +64,7 @@ def density(site: Site, value: Any) -> dict[str, Any]:
         value = jnp.where(trailing(mask, base.event_dim), value, feasible)
     log_prob, in_support = base.log_prob(value), True
     if site["is_observed"] and type(base) is not dist.Unit:
-        in_support = allows(base, value, len(site["scans"]))
+        in_support = allows(site, base, value)
         log_prob = jnp.where(in_support, log_prob, -jnp.inf)
     if weight is not None:
         log_prob = weight * log_prob
@@ -98,30 +98,35 @@ def has_own_check(kind: type) -> bool:
     return own not in (None, dist.Distribution._validate_sample)
 
 
-def allows(base: dist.Distribution, value: Array, scans: int) -> Any:
+def allows(site: Site, base: dist.Distribution, value: Array) -> Any:
     """Whether each row's value lies in the support; true if none is declared."""
     if has_own_check(type(base)):
         return base._validate_sample(value)
     if base.support is None or constraints.is_dependent(base.support):
         return True
-    inside = aligned(base.support, value.ndim, scans).check(value)
+    inside = aligned(site, base.support).check(value)
     return jnp.all(inside, range(base.support.event_dim - base.event_dim, 0))
 
 
-def aligned(support: Any, ndim: int, scans: int) -> Any:
-    """Line up with a value of `ndim` axes the bounds that scans have stacked."""
-    rank = ndim - isinstance(unwrapped(support), constraints.multinomial)
+def aligned(site: Site, support: Any) -> Any:
+    """Line up with a site's value the bounds that scans have stacked."""
+    leaves, tree = jax.tree.flatten(support)
+    if len(leaves) != len(site.get("bounds", ())):
+        return support
+    shape = jnp.shape(site["value"])
+    steps = shape[: len(site["scans"])]
+    rank = len(shape) - isinstance(unwrapped(support), constraints.multinomial)
 
-    def pad(x: Any) -> Any:
-        missing = range(scans, scans + rank - jnp.ndim(x))
-        return jnp.expand_dims(x, missing) if jnp.ndim(x) >= scans else x
+    def place(x: Any, own: tuple[int, ...]) -> Any:
+        new = steps + (1,) * (rank - len(steps) - len(own)) + own
+        return jnp.reshape(x, new) if jnp.ndim(x) and jnp.size(x) == np.prod(new) else x
 
-    return jax.tree.map(pad, support) if scans else support
+    return tree.unflatten(map(place, leaves, site.get("bounds", ())))
 
 
 def support_of(site: Site) -> Any:
     """A latent's support, lined up with the value that the trace holds."""
-    return aligned(site["fn"].support, jnp.ndim(site["value"]), len(site["scans"]))
+    return aligned(site, site["fn"].support)
 
 
 def as_executed(site: Site, tree: Any) -> Any:
@@ -175,7 +180,7 @@ def padding(site: Site) -> Site | None:
 
 def form(site: Site) -> tuple[tuple[int, ...] | None, int | None]:
     """A latent's unconstrained shape if it is continuous, and otherwise its states."""
-    support, shape = site["fn"].support, site["value"].shape
+    support, shape = support_of(site), site["value"].shape
     if support.is_discrete:
         return None, num_states(site)
     if same_support(support, constraints.sphere):  # It has no unconstrained form.

@@ -143,16 +143,19 @@ def is_ill_conditioned(gram: np.ndarray, count: int) -> bool:
 def orthogonalise(
     gram: Callable[[np.ndarray], np.ndarray], vectors: np.ndarray
 ) -> np.ndarray | None:
-    """Gram-Schmidt under `gram(V)` = Vᵀ P V; None if the vectors are collinear."""
-    gain = 1.0
+    """Gram-Schmidt under `gram(V)` = Vᵀ P V; None if the vectors are collinear.
+
+    Each of them marks its own set of entries with ones.
+    """
+    eps, sizes = np.finfo(vectors.dtype).eps, None
     for _ in range(PASSES):
         lengths, upper = triangle(gram(vectors))
-        gain = gain / np.diag(upper)
+        sizes = vectors @ lengths if sizes is None else sizes
+        better = solve_triangular(upper, (vectors / lengths).T, "T", check_finite=False)
         # Columns that differ by no more than their rounding are one column.
-        if not np.all(gain < 1e-2 / np.finfo(vectors.dtype).eps):
+        if not np.abs(better * sizes).max() < 1e-2 / eps:
             return None
-        better = solve_triangular(upper, (vectors / lengths).T, trans="T").T
-        vectors = better.astype(vectors.dtype)
+        vectors = better.T.astype(vectors.dtype)
         if np.all(np.diag(upper) > 0.5):
             return vectors
     return None

@@ -13,7 +13,7 @@ from jax import Array
 from cvi.graph.sites import as_executed
 from cvi.guide.posterior import Posterior
 from cvi.results.draws import copies
-from cvi.results.outline import LATENT, OBSERVED, named
+from cvi.results.outline import LATENT, OBSERVED, PARAM, named
 from cvi.results.predict import LEFT_IN, Call
 from cvi.results.source import Source
 
@@ -48,6 +48,9 @@ class FittedGuide:
         for plate in plates:
             if trace.get(plate, {}).get("type") == "plate":
                 numpyro.deterministic(plate, jnp.arange(trace[plate]["args"][0]))
+        # A model may index its params by a latent, which NumPy's arrays do not allow.
+        for name in named(call.outline, PARAM):
+            numpyro.deterministic(name, trace[name]["value"])
         values = {
             name: as_executed(trace[name], trace[name]["value"]) for name in entries
         }

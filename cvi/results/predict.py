@@ -78,7 +78,7 @@ class Call:
         def value_of(site: Site) -> Any:
             name = site["name"]
             if site["type"] == PARAM:
-                return values.get(name)
+                return jax.tree.map(jnp.asarray, values.get(name))
             if not is_latent(site) or name not in self.kept:
                 return None
             entry, value = self.outline[name], jnp.asarray(values[name])

@@ -1,0 +1,128 @@
+"""A fit outside its process: in files, in pickles and under other names."""
+
+import copy
+import os
+import pickle
+import stat
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from flax import linen
+from numpyro.contrib.module import random_flax_module
+from numpyro.infer import SVI, Trace_ELBO
+
+import cvi
+
+KEY = jax.random.key(0)
+X = np.linspace(-1, 2, 12)
+Y = 1.5 * X + np.random.default_rng(0).normal(size=12)
+
+
+@pytest.fixture(scope="module")
+def model():
+    """A closure, whose names are also those of ArviZ's dimensions."""
+
+    def model(x, y=None):
+        draw = numpyro.sample("draw", dist.Normal(0, 10))
+        with numpyro.plate("chain", len(x)):
+            numpyro.deterministic("a/b", 2 * draw * x)
+            mean = numpyro.deterministic("a.b", draw * x)
+            numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    return model
+
+
+@pytest.fixture(scope="module")
+def fit(model):
+    return cvi.CVI(model, progress_bar=False).run(KEY, X, Y)
+
+
+def assert_same_draws(a, b):
+    jax.tree.map(np.testing.assert_array_equal, a, b)
+
+
+def assert_holds(path, fit, model):
+    assert_same_draws(
+        cvi.load(path, model).sample(KEY)["draw"], fit.sample(KEY)["draw"]
+    )
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_saving_keeps_a_files_mode(fit, model, tmp_path, mode):
+    (path := tmp_path / ("long" * 62)).touch()
+    path.chmod(mode)
+    fit.save(path)
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+    assert list(tmp_path.iterdir()) == [path]
+    assert_holds(path, fit, model)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_saving_writes_through_a_link(fit, model, tmp_path, link):
+    (target := tmp_path / "fit.npz").touch()
+    link(target, tmp_path / "latest.npz")
+    fit.save(tmp_path / "latest.npz")
+    assert target.samefile(tmp_path / "latest.npz")
+    assert_holds(target, fit, model)
+
+
+def test_saving_into_a_missing_folder_names_the_path(fit, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent/fit\.npz'$"):
+        fit.save(tmp_path / "absent" / "fit.npz")
+
+
+def test_no_site_is_lost_to_a_clash_of_names(fit):
+    posterior = fit.to_arviz(KEY, 20, coords={"chain": list("abcdefghijkl")}).posterior
+    draws = fit.sample(KEY, 20)
+    for site, name in {"draw": "draw_", "a/b": "a.b", "a.b": "a.b_"}.items():
+        np.testing.assert_array_equal(posterior[name][0], draws[site])
+    assert posterior["a.b"].dims == ("chain", "draw", "chain_")
+    assert posterior["chain_"][1] == "b"
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy]
+)
+def test_a_fit_survives_pickle_whole(fit, model, clone, tmp_path):
+    other = clone(fit)
+    assert_same_draws(other.sample(KEY), fit.sample(KEY))
+    assert_same_draws(other.predict(KEY, X[:2]), fit.predict(KEY, X[:2]))
+    other.save(tmp_path / "fit.npz")
+    clone(cvi.load(tmp_path / "fit.npz", model)).save(tmp_path / "again.npz")
+    assert_holds(tmp_path / "again.npz", fit, model)
+
+
+@pytest.mark.slow
+def test_a_guide_survives_pickle_with_its_params(model):
+    guide = cvi.AutoCVI(model)
+    svi = SVI(model, guide, cvi.NaturalGradient(), Trace_ELBO())
+    params = svi.run(KEY, 2, X.copy(), Y.copy(), progress_bar=False).params
+    other, copied = pickle.loads(pickle.dumps((guide, params)))
+    assert_same_draws(other.median(copied), guide.median(params))
+
+
+class Offset(NamedTuple):
+    value: float
+
+
+def network(x, y=None):
+    layer = linen.Dense(1)
+    net = random_flax_module(
+        "net", layer, {"kernel": dist.Normal()}, input_shape=(1, 1)
+    )
+    offset = numpyro.param("offset", Offset(0.0))
+    numpyro.sample("y", dist.Normal(net(x[:, None])[:, 0] + offset.value), obs=y)
+
+
+@pytest.mark.slow
+def test_params_in_containers_of_their_own_are_saved(tmp_path):
+    fit = cvi.CVI(network, progress_bar=False).run(KEY, X, Y)
+    fit.save(tmp_path / "fit.npz")
+    loaded = cvi.load(tmp_path / "fit.npz", network)
+    assert_same_draws(loaded.params, fit.params)
+    assert_same_draws(loaded.predict(KEY, X), fit.predict(KEY, X))
+    assert_same_draws(pickle.loads(pickle.dumps(fit)).params, fit.params)
