@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
+from numpyro.primitives import Messenger
 
 from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch, unpack
@@ -63,7 +64,7 @@ class Audit:
         """NumPyro's side, which is traced anew for every fit."""
 
         def reference(data: Data, values: Values) -> dict[str, tuple]:
-            function = handlers.seed(whole_plates(self.reading.function), 0)
+            function = handlers.seed(as_arrays(whole_plates(self.reading.function)), 0)
             args, kwargs = self.reading.arguments(data)
             with isolated():
                 sums, found = compute_log_probs(function, args, kwargs, dict(values))
@@ -112,6 +113,14 @@ class Audit:
         return sums
 
 
+class as_arrays(Messenger):
+    """Make arrays of observations, such as pandas columns, for `log_prob`."""
+
+    def process_message(self, msg: sites.Site) -> None:
+        if msg["type"] == "sample" and msg["is_observed"]:
+            msg["value"] = jnp.asarray(msg["value"])
+
+
 def is_inside(site: sites.Site) -> Any:
     if not is_latent(site):
         return True
@@ -136,8 +145,10 @@ def compiled(reference: Reference, model: Model) -> Callable[..., dict[str, Sums
         nodes = {name: factor.log_prob for name, factor in model.factors.items()}
         rows = model.evaluate(nodes, data, values)
         found = {}
-        for name in dict.fromkeys([*theirs, *filter(sites.is_written, rows)]):
-            (total, inside), ours = theirs.get(name, (0.0, True)), rows.get(name, 0.0)
+        for name in dict.fromkeys([*theirs, *rows]):
+            ours = rows.get(name, 0.0)
+            absent = 0.0 if sites.is_written(name) else jnp.sum(ours)
+            total, inside = theirs.get(name, (absent, True))
             found[name] = Sums(total, jnp.sum(ours), jnp.sum(jnp.abs(ours)), inside)
         return found
 

@@ -59,7 +59,7 @@ def tests_of(factor: Factor) -> Iterator[tuple[Node, Any, str]]:
             "them with obs_mask= or numpyro.handlers.mask",
         )
     for limit, node in factor.limits:
-        if not node.unknowns:
+        if limit.binds and not node.unknowns:
             complaint = (
                 f"{limit} is out of range ({{}}). It must satisfy {limit.constraint}"
             )

@@ -15,6 +15,11 @@ class Limit(NamedTuple):
     parameter: str
     constraint: Any
 
+    @property
+    def binds(self) -> bool:
+        """Whether it rules out any finite number; `cvi.graph.missing` judges NaN."""
+        return unwrapped(self.constraint) is not constraints.real
+
     def allows(self, x: np.ndarray) -> np.ndarray:
         """Check a value on the host, as NumPyro would."""
         if self.constraint is not constraints.positive_definite:
@@ -62,10 +67,7 @@ def declared(fn: Distribution) -> dict[str, Any]:
 
 
 def is_fixed(constraint: Any) -> bool:
-    """Whether a constraint rules out some numbers, and the same ones for all data."""
-    if (
-        constraints.is_dependent(constraint)
-        or unwrapped(constraint) is constraints.real
-    ):
+    """Whether a constraint is the same for all data."""
+    if constraints.is_dependent(constraint):
         return False
     return not any(isinstance(x, jax.Array) for x in jax.tree.leaves(constraint))

@@ -203,7 +203,8 @@ class AutoCVI(AutoGuide):
         (program, inputs), reading = self._setup(), read(self.model, args, kwargs)
         if reading.fingerprint == self._fingerprint:
             return program.plan, Inputs(reading.data, inputs.layout)
-        plan = lookup(reading, *self._choices, bool(program.plan.joint.field)).plan
+        fielded, wide = bool(program.plan.joint.field), program.plan.wide
+        plan = lookup(reading, *self._choices, fielded, wide).plan
         for name, factor in program.plan.model.factors.items():
             now = plan.model.factors.get(name)
             if not now or now.log_prob.shape != factor.log_prob.shape:

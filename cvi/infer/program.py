@@ -38,13 +38,17 @@ warm: WeakSet[Program] = WeakSet()
 
 
 def lookup(
-    reading: Reading, families: Mapping[str, Any], groups: Groups, use_field: bool
+    reading: Reading,
+    families: Mapping[str, Any],
+    groups: Groups,
+    use_field: bool,
+    wide: bool = False,
 ) -> Program:
-    choices = tuple(families.items()), tuple(map(tuple, groups or ())), use_field
+    choices = tuple(families.items()), tuple(map(tuple, groups or ())), use_field, wide
     key = (reading.fingerprint, choices)
     program = programs.pop(key, None)
     if program is None:
-        plan = make_plan(reading.build(), families, groups, use_field)
+        plan = make_plan(reading.build(), families, groups, use_field, wide)
         blocks = plan.blocks
         if plan.model.params:
             blocks = (ParamBlock(plan.model, blocks), *blocks)
@@ -76,6 +80,8 @@ def prepare(
 ) -> tuple[Program, Inputs]:
     """Plan a model, without its field if the data make that too costly."""
     program = lookup(reading, families, groups, use_field)
+    if use_field and program.plan.needs_wider_field(reading.data):
+        program = lookup(reading, families, groups, use_field, wide=True)
     if inputs := program.plan.inputs(reading.data):
         if rows := next(filter(is_sharded, inputs.data), None):
             program = spread(program, rows.mesh, rows.length)

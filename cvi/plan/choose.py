@@ -17,7 +17,7 @@ from cvi.messages.joint import OUTER, Joint
 from cvi.messages.packing import Packing
 from cvi.messages.quadrature import Pseudo
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
-from cvi.plan.field import find_field
+from cvi.plan.field import find_field, widest_field
 from cvi.plan.joint import MAX_OUTER, describe, joint_blocks, make_joint
 from cvi.plan.structure import StructureFinder
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
@@ -34,6 +34,7 @@ class Plan:
     factorised: Factorised | None
     blocks: tuple[Block, ...]  # In the order of a sweep.
     find_structure: Callable[[Data], Structure | None] | None
+    wide: bool = False  # Whether the field is the widest, rather than the safest.
 
     @property
     def exact(self) -> bool:
@@ -69,6 +70,18 @@ class Plan:
         structure = self.find_structure(data)
         return Inputs(data, {**layout, FIELD: structure}) if structure else None
 
+    @cached_property
+    def wider(self) -> StructureFinder | None:
+        """For the widest field, if this plan passes it over."""
+        joint = self.joint
+        names = [name for name in self.model.latents if name in joint.sites]
+        field = widest_field(self.model, names) if joint.outer.size else None
+        larger = field and set(field.packing.names) & set(joint.outer.names)
+        return StructureFinder(field) if field and larger else None
+
+    def needs_wider_field(self, data: Data) -> bool:
+        return self.wider is not None and self.wider.is_lopsided(data)
+
     def table(self, inputs: Inputs) -> Table:
         table = describe(self.joint, inputs.layout.get(FIELD))
         if self.factorised:
@@ -81,7 +94,11 @@ class Plan:
 
 
 def make_plan(
-    model: Model, families: Mapping[str, Any], groups: Groups, use_field: bool
+    model: Model,
+    families: Mapping[str, Any],
+    groups: Groups,
+    use_field: bool,
+    wide: bool = False,
 ) -> Plan:
     check_names(model, families, groups)
     kept, cut = [], []
@@ -93,13 +110,18 @@ def make_plan(
             kept += names
     kept, cut = ([n for n in model.latents if n in names] for names in (kept, cut))
     factorised = plan_blocks(model, tuple(cut), families, groups) if cut else None
-    field = find_field(model, kept) if use_field else None
+    field = (widest_field if wide else find_field)(model, kept) if use_field else None
     joint = make_joint(model, kept, field)
     blocks = (*(factorised.blocks if factorised else ()), *joint_blocks(joint))
     if constants := constant_factors(model):
         blocks += (Constants(model, constants),)
     return Plan(
-        model, joint, factorised, blocks, StructureFinder(field) if field else None
+        model,
+        joint,
+        factorised,
+        blocks,
+        StructureFinder(field) if field else None,
+        wide,
     )
 
 

@@ -86,3 +86,17 @@ def find_field(model: Model, names: Sequence[str]) -> Field | None:
         if field and field.packing.size >= (best.packing.size if best else 0) + gain:
             best = field
     return best
+
+
+def widest_field(model: Model, names: Sequence[str]) -> Field | None:
+    """The largest field, if it has a likelihood that only its design could justify.
+
+    From a start, Monte Carlo does not find the narrow ridge that a lopsided
+    design gives a likelihood with heavy tails. Pseudo-observations do.
+    """
+    linear = [name for name in names if is_linear(model, model.latents[name])]
+    field = grow(model, linear, concave=False)
+    if not field or field.packing.size < 2:
+        return None
+    observed = (x for x in field.likelihoods if x.factor.observed)
+    return None if all(x.predictor.log_concave for x in observed) else field

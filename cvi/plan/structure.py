@@ -27,6 +27,7 @@ from cvi.linalg.rebased import (
 )
 from cvi.messages.field import Field
 
+LOPSIDED = 1e7  # A condition number of the precision.
 MAX_MIXED = 5_000_000  # The entries of a sparse design that may be made dense.
 
 
@@ -60,6 +61,16 @@ class StructureFinder:
         if better is None:
             return structure
         return Rebased(Basis(better[:, -len(columns) :], columns), structure)
+
+    def is_lopsided(self, data: Data) -> bool:
+        """Whether columns are nearly collinear, or on scales thousands apart."""
+        try:
+            columns = self.columns(jax.eval_shape(self.design, data))
+        except TooLarge:
+            return False
+        gram = fetch(self.survey(data, self.directions(columns))[1])
+        known = gram.size and np.isfinite(gram).all()
+        return bool(known and np.linalg.cond(gram) > LOPSIDED)
 
     @property
     def factors(self) -> list[Factor]:
