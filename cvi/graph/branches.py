@@ -25,7 +25,7 @@ def split_cond(source: JaxprEqn, inputs: Sequence[Node]) -> list[Node] | None:
     for place in places:
         reads = [dce_jaxpr(x.jaxpr, [i == place for i in places])[1] for x in branches]
         groups.setdefault(tuple(map(any, zip(*reads, strict=True))), []).append(place)
-    if len(groups) == 1:
+    if all(map(all, groups)):
         return None
     results = {}
     for used, wanted in groups.items():
