@@ -8,8 +8,9 @@ from pathlib import Path
 
 from benchmarks import report, store
 from benchmarks.cases import Case
+from benchmarks.limits import OUT_OF_MEMORY
 from benchmarks.options import catalogue, parser
-from benchmarks.worker import OUT_OF_MEMORY, REFERENCE
+from benchmarks.worker import REFERENCE
 
 ROOT = Path(__file__).resolve().parents[1]
 SETTINGS = ("seed", "repeats", "timeout", "memory")

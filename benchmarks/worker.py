@@ -1,10 +1,7 @@
 """One measurement, or one reference run, in a process of its own."""
 
 import importlib
-import os
-import resource
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -17,6 +14,7 @@ from jax import Array
 
 from benchmarks import store
 from benchmarks.cases import Case, Data, renew, split
+from benchmarks.limits import cap_memory, peak_gb
 from benchmarks.methods import Method, Outcome, gradient_seconds, rerun_nuts, run_nuts
 from benchmarks.options import catalogue, parser
 from benchmarks.reference import long_run
@@ -24,26 +22,9 @@ from benchmarks.store import Record
 from models.grade import grade
 
 REFERENCE = "reference"  # In place of a method's name.
-OUT_OF_MEMORY = 99  # The exit status at the memory cap.
 COMPILATION = "/jax/core/compile/backend_compile_duration"
 
 Run = Callable[[Array, Data], Outcome]
-
-
-def peak_gb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
-def cap_memory(gb: float) -> None:
-    """Watch resident memory: XLA reserves far more address space than it uses."""
-
-    def watch() -> None:
-        while peak_gb() < gb:
-            time.sleep(0.1)
-        os._exit(OUT_OF_MEMORY)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def timed(run: Run, key: Array, data: Data) -> tuple[float, Outcome]:
