@@ -10,30 +10,34 @@ from hypothesis import settings
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 
-# Compilation is most of the tests' time, and these flags shorten it.
-XLA_FLAGS = [
-    "--xla_backend_optimization_level=0",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-]
-if jax.__version_info__ < (0, 11):  # An unknown flag ends the process.
-    XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 JAX_OPTIONS = {
     "jax_compilation_cache_dir": str(ROOT / "build" / "jax-cache"),
     "jax_persistent_cache_min_compile_time_secs": 0,
     "jax_traceback_in_locations_limit": 0,
 }
 
-os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
-for option, value in JAX_OPTIONS.items():
-    if option.upper() not in os.environ:
-        os.environ[option.upper()] = str(value)  # For subprocesses.
-        jax.config.update(option, value)
 # Each worker has one core, on which further BLAS threads only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Compilation is most of the tests' time; only the long checks repay optimising."""
+    level = 1 if config.option.markexpr == "accuracy" else 0
+    flags = [
+        f"--xla_backend_optimization_level={level}",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]
+    if jax.__version_info__ < (0, 11):  # An unknown flag ends the process.
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    for option, value in JAX_OPTIONS.items():
+        if option.upper() not in os.environ:
+            os.environ[option.upper()] = str(value)  # For subprocesses.
+            jax.config.update(option, value)
 
 
 def pytest_collection_finish():

@@ -58,6 +58,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_measures_grades_reports_and_resumes(run, tmp_path):
     first = run("--methods cvi")["cvi"]
     assert (first["status"], first["verdict"]) == ("ok", "exact")

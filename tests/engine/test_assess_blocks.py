@@ -38,9 +38,8 @@ def narrowed(x, y):
     sample("y", dist.Normal(x @ beta, 0.5), obs=y)
 
 
-@pytest.mark.parametrize(
-    "model", [switched, pytest.param(narrowed, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [switched, narrowed])
 def test_spike_and_slab_is_never_good(model):
     assert verdicts(model, X, Y, seeds=20) <= {"doubtful", "bad"}
 

@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 from cvi import families
+from tests.tiers import tiered
 
 pytestmark = pytest.mark.usefixtures("x64")
 few = settings(max_examples=10)
@@ -151,6 +152,11 @@ MEMBERS = {
     LogNormal(): log_normal,
 }
 every_family = pytest.mark.parametrize("family", MEMBERS, ids=repr)
+every_family_in_ci = pytest.mark.parametrize(
+    "family",
+    tiered(MEMBERS, quick=[families.Gamma(), families.Categorical(4), LogNormal()]),
+    ids=repr,
+)
 close = partial(assert_allclose, rtol=1e-8, atol=1e-9, equal_nan=False)
 
 
@@ -228,7 +234,7 @@ def test_kl_is_both_bregman_divergences(family, u, v):
     close(kl, conjugate_p - conjugate_q - slope_q @ (m_p - m_q))
 
 
-@every_family
+@every_family_in_ci
 def test_gradient_in_m_is_inverse_fisher_times_gradient_in_eta(family):
     @on_host
     def gradients(eta, weights):
@@ -269,7 +275,7 @@ def test_mirror_step_solves_its_proximal_problem(family, u, v, step_size):
     assert_allclose(np.linalg.solve(root, stepped - m), best, atol=1e-6)
 
 
-@every_family
+@every_family_in_ci
 def test_linear_change_of_parameters_leaves_the_step_unchanged(family):
     size = len(family.initial())
 
@@ -325,7 +331,7 @@ def batch(family):
     return np.stack([MEMBERS[family](u).eta for u in draws]).reshape(2, 3, -1)
 
 
-@every_family
+@every_family_in_ci
 def test_batches_in_float32(family):
     eta, f = batch(family), compiled(family)
     other = eta[0, 0]

@@ -200,7 +200,7 @@ def test_claims_hold(program, likelihood, names):
         check_claims(program, likelihood, names)
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 @settings(max_examples=1500)
 @given(PROGRAMS, ENDINGS, NAMES)
 def test_claims_hold_on_many_programs(program, likelihood, names):

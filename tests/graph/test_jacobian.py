@@ -9,6 +9,7 @@ from jax.scipy.linalg import solve_triangular
 
 from cvi.graph.jacobian import TooLarge, linearize
 from cvi.graph.reader import read
+from tests.tiers import tiered
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -176,7 +177,7 @@ def test_map_matches_jacfwd_at_its_width(name):
     assert (len(rows.columns), rows.index.shape[1]) == (dense, sparse)
 
 
-@pytest.mark.parametrize("double_precision", [False, True])
+@pytest.mark.parametrize("double_precision", tiered([False, True], quick=[False]))
 def test_all_maps_together_with_constant_data(double_precision):
     def function(z, data):
         return [f(Names(z, data)) for f, _, _ in MAPS.values()]
@@ -296,13 +297,14 @@ def check_random_maps(seed):
     check(function, shapes, {})
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.integers(0, 2**32))
 def test_random_maps(seed):
     check_random_maps(seed)
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 @settings(max_examples=400)
 @given(st.integers(0, 2**32))
 def test_many_random_maps(seed):

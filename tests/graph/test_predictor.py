@@ -9,6 +9,7 @@ from jax.scipy import special
 
 from cvi.graph.predictor import find_predictor
 from cvi.graph.reader import read
+from tests.tiers import tiered
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -122,7 +123,9 @@ def test_log_concave_likelihoods(case):
     assert check(regression(*CONCAVE[case])).log_concave
 
 
-@pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.parametrize(
+    "case", tiered(OTHERS, quick=["probit", "student", "ordered", "factor"])
+)
 def test_other_likelihoods(case):
     assert not check(regression(*OTHERS[case])).log_concave
 

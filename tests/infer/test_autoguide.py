@@ -11,6 +11,7 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import special, stats
 
 import cvi
+from tests.tiers import tiered
 
 KEY = jax.random.key(0)
 FLIPS = np.array([1.0, 1, 0, 1, 1, 1, 0, 1])
@@ -35,7 +36,8 @@ def make(model, loss=None, optimizer=None):
 
 
 @pytest.mark.parametrize(
-    "loss", [Trace_ELBO(), Trace_ELBO(num_particles=3), TraceMeanField_ELBO()]
+    "loss",
+    [Trace_ELBO(), *tiered([Trace_ELBO(num_particles=3), TraceMeanField_ELBO()])],
 )
 def test_one_step_is_exact_and_the_loss_is_the_log_evidence(loss, x64):
     _, svi = make(coin, loss)
@@ -99,6 +101,7 @@ def test_a_field_is_never_drawn_from_other_data_than_the_last_update_saw():
         svi.update(state, np.zeros(5))
 
 
+@pytest.mark.slow
 def test_reordered_data_count_as_other_data():
     def model(y):
         slope = numpyro.sample("slope", dist.Normal())
@@ -110,6 +113,7 @@ def test_reordered_data_count_as_other_data():
         guide.median(svi.get_params(state))
 
 
+@pytest.mark.slow
 def test_a_hierarchy_in_a_funnel_takes_the_plan_of_cvi():
     def model():
         v = numpyro.sample("v", dist.Normal(0, 3))

@@ -1,5 +1,7 @@
 """Bad input gets an error or a warning that names its site and its cause."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from scipy import special, stats
 
 import cvi
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 KEY = jax.random.key(0)
 X = np.array([-1.5, -0.5, 0.5, 2.0])
 Y = np.array([0.0, 0, 1, 1])
@@ -201,10 +204,10 @@ def test_python_control_flow():
     ("likelihood", "message"),
     [
         (lambda b: dist.Normal(0, -jnp.exp(b)), "scale of its Normal"),
-        (lambda b: dist.Normal(jnp.log(-1 - b**2)), "loc of its Normal"),
+        slow(lambda b: dist.Normal(jnp.log(-1 - b**2)), "loc of its Normal"),
         (lambda b: dist.Normal(b * np.array([1, 1, np.inf, 1])), "data.*infinity"),
-        (lambda b: dist.Uniform(-1, -jnp.tanh(b**2)), "support"),
-        (lambda b: dist.Normal(jnp.sqrt(b - b)), "gradient"),
+        slow(lambda b: dist.Uniform(-1, -jnp.tanh(b**2)), "support"),
+        slow(lambda b: dist.Normal(jnp.sqrt(b - b)), "gradient"),
     ],
 )
 def test_no_finite_start(likelihood, message):

@@ -147,6 +147,7 @@ def test_a_param_reaches_its_marginal_likelihood_optimum():
     np.testing.assert_allclose(twice, 2 * np.sqrt(np.mean(y**2) - 1), rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_reparam_handler_with_its_own_param_gives_the_same_posterior():
     def funnel():
         v = numpyro.sample("v", dist.Normal(0, 1.5))
@@ -202,6 +203,7 @@ def test_a_wrong_site_name_is_refused(options):
         fit(regression, *cubic(5), **options)
 
 
+@pytest.mark.slow
 def test_import_changes_no_setting_and_loads_no_heavy_library():
     script = (
         "import sys, jax, numpyro; before = dict(jax.config.values); import cvi;"
@@ -242,6 +244,7 @@ def test_a_flat_prior_under_a_bounded_likelihood_is_called_improper():
         assert fit(model).diagnostics.verdict == "bad"
 
 
+@pytest.mark.slow
 def test_many_effects_with_a_laplace_prior_join_the_field():
     y = np.random.default_rng(0).normal(0, 2, 100)
 

@@ -1,4 +1,7 @@
-"""A fit of a hard posterior is right, or its verdict says that it may not be."""
+"""A fit of a hard posterior is right, or its verdict says that it may not be.
+
+These are samples: `python -m benchmarks.accuracy hard` takes every case, on 3 seeds.
+"""
 
 import warnings
 
@@ -8,15 +11,12 @@ import pytest
 import cvi
 from models.hard import CASES
 from models.truth import is_wrong
+from tests.tiers import tiered
 
-QUICK = {"unequal_modes", "funnel", "at_bound"}
-SOLVED = {"banana", "funnel", "at_bound", "binary_pairs_200", "binary_pairs_2000"}
+SOLVED = ["banana", "funnel", "at_bound", "binary_pairs_200"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES],
-)
+@pytest.mark.parametrize("name", ["unequal_modes", *tiered(SOLVED)])
 def test_a_wrong_fit_is_never_trusted(name):
     case = CASES[name]
     with warnings.catch_warnings(record=True, action="always") as caught:

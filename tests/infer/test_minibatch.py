@@ -234,6 +234,7 @@ def test_the_plan_says_why_it_reads_every_row():
     assert not cvi.explain(counts, COUNTS, len(COUNTS)).notes
 
 
+@pytest.mark.slow
 def test_row_9_every_local_latent_is_fitted_and_drawn():
     def model(y, batch):
         with plate("row", len(y), batch) as rows:
@@ -265,7 +266,7 @@ def test_row_9_with_conjugate_locals_below_a_global():
         assert_moments(fit.sample(KEY, 8000)["z"], full.mean, full.variance**0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 def test_large_logistic_matches_the_fit_of_all_rows():
     data = large.logistic_data()[0].values()
     fit = run(batched.logistic, *data, 2000)
@@ -362,6 +363,7 @@ def test_a_batch_that_is_rescaled_by_hand_is_refused(sharded):
         run(model, COUNTS, mesh=mesh)
 
 
+@pytest.mark.slow
 def test_a_stream_of_sorted_groups_is_exact_or_refused():
     def model(prior, group, y):
         mean = sample("mean", prior.expand([2]))

@@ -5,18 +5,11 @@ import pytest
 
 import cvi
 from models.paper import PAPER, logistic
-
-QUICK = ("australian", "breast_cancer")
+from tests.tiers import tiered
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
-        for name in PAPER
-    ],
-)
+@pytest.mark.parametrize("name", tiered(PAPER, quick=["breast_cancer"]))
 def test_optimum_steps_and_log_loss(shared, name):
     row, folder = PAPER[name], shared / "cvi-paper"
     fit = cvi.CVI(logistic, progress_bar=False).run(

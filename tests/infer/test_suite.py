@@ -1,4 +1,7 @@
-"""Reference grade on posteriordb, with defaults."""
+"""Reference grade on posteriordb, with defaults.
+
+`python -m benchmarks.accuracy cases` takes every case on five seeds.
+"""
 
 import json
 
@@ -11,15 +14,11 @@ import cvi
 from models.grade import grade, moments
 from models.posteriordb import SUITE
 from models.posteriordb_suite import eight_schools_centred
+from tests.tiers import tiered
 
-SEEDS = range(5)
-QUICK = ("kidiq", "wells", "garch", "seeds")
+COSTLY = ("election88", "irt")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def slow_unless(quick, *values):
-    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
 
 
 def reference(shared, name):
@@ -30,29 +29,20 @@ def fit_and_grade(model, data, truth, seed):
     fit = cvi.CVI(model, progress_bar=False).run(jax.random.key(seed), **data)
     draws = fit.sample(jax.random.key(seed + 100), 4000)
     assert all(np.isfinite(x).all() for x in draws.values())
-    return fit, grade(truth, draws)
-
-
-def run_case(shared, name, seed):
-    data = SUITE[name].load(shared / "posteriordb")
-    return fit_and_grade(SUITE[name].model, data, reference(shared, name), seed)
+    return grade(truth, draws)
 
 
 @pytest.mark.parametrize(
-    ("name", "seed"),
-    [
-        slow_unless(name in QUICK and seed == 0, name, seed)
-        for name in SUITE
-        if name != "irt"
-        for seed in SEEDS
-    ],
+    "name",
+    tiered([name for name in SUITE if name not in COSTLY], quick=["kidiq", "wells"]),
 )
-def test_reference_grade(shared, name, seed):
-    _, result = run_case(shared, name, seed)
+def test_reference_grade(shared, name):
+    data = SUITE[name].load(shared / "posteriordb")
+    result = fit_and_grade(SUITE[name].model, data, reference(shared, name), 0)
     assert result.reference_grade, result
 
 
-@pytest.mark.parametrize("seed", [slow_unless(seed == 0, seed) for seed in SEEDS])
+@pytest.mark.parametrize("seed", tiered(range(5), slow=[0]))
 def test_centred_eight_schools_has_the_non_centred_posterior(shared, seed):
     posterior, checkout = SUITE["eight_schools"], shared / "posteriordb"
     draws = posterior.reference_draws(checkout)
@@ -60,28 +50,13 @@ def test_centred_eight_schools_has_the_non_centred_posterior(shared, seed):
     theta = np.stack([draws[f"theta[{j}]"] for j in range(1, 9)], axis=1)
     sites = {"mu": draws["mu"], "tau": draws["tau"], "theta": theta}
     truth = {"sites": {k: moments(x) for k, x in sites.items()}, "noisy_sd": {}}
-    _, result = fit_and_grade(
-        eight_schools_centred, posterior.load(checkout), truth, seed
-    )
+    result = fit_and_grade(eight_schools_centred, posterior.load(checkout), truth, seed)
     assert result.reference_grade, result
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", SEEDS)
-def test_irt_is_right_or_says_that_it_may_not_be(shared, seed):
-    fit, result = run_case(shared, "irt", seed)
-    trusted = fit.diagnostics.verdict in ("exact", "good")
-    assert result.reference_grade or not trusted, result
-
-
-@pytest.mark.parametrize(
-    ("name", "bits"),
-    [
-        slow_unless((name, bits) == ("earnings", 32), name, bits)
-        for name in ("kidiq", "earnings", "wells")
-        for bits in (32, 64)
-    ],
-)
+@pytest.mark.parametrize("bits", [32, 64])
+@pytest.mark.parametrize("name", ["kidiq", "earnings", "wells"])
 def test_reference_grade_through_stock_svi(shared, name, bits):
     model, data = SUITE[name].model, SUITE[name].load(shared / "posteriordb")
     with jax.enable_x64(bits == 64):

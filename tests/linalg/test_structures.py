@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cvi.linalg import Dense, Pattern, Rows, choose_structure
+from tests.tiers import tiered
 
 CASES = {
     "dense": ("crossed", (60, 5, 4), "dense"),
@@ -30,10 +31,7 @@ CASES = {
 
 def cases(*quick):
     """All cases; those not named are slow."""
-    marks = {name: () if name in quick else pytest.mark.slow for name in CASES}
-    return pytest.mark.parametrize(
-        "case", [pytest.param(name, marks=marks[name]) for name in CASES], indirect=True
-    )
+    return pytest.mark.parametrize("case", tiered(CASES, quick=quick), indirect=True)
 
 
 @pytest.fixture
@@ -96,7 +94,7 @@ def test_float32(models, case):
     assert_matches_numpy(models, *case, 1e-3)
 
 
-@cases("blocks", "radon", "chain", "dual", "ar2")
+@cases("blocks", "dual")
 def test_gradients_match_the_dense_twin(x64, case):
     structure, terms, b = case
 
@@ -118,7 +116,7 @@ def test_gradients_match_the_dense_twin(x64, case):
     assert_allclose(ours[1], twins[1], rtol=1e-7, atol=1e-9)
 
 
-@cases("dense", "dual")
+@cases("dense")
 def test_derivatives_match_finite_differences(x64, case):
     structure, terms, b = case
 

@@ -15,6 +15,7 @@ from cvi.families.host import draw_members
 from cvi.graph.reader import read
 from cvi.messages.beliefs import Form
 from cvi.messages.expected import expect
+from tests.tiers import tiered
 
 DRAWS = 40_000
 INDEX, MASK = np.array([2, 0, 2]), np.array([True, False, True])
@@ -113,19 +114,21 @@ CONJUGATE = [
     "dist.Binomial(5, jnp.where(mask, p, 0.3)), i",
     "dist.Geometric(p[z]), i",
     "dist.Multinomial(4, d), i",
-    "dist.Poisson(c * g[z] / h).mask(mask), i",
     "dist.Gamma(2.0, g), c",
     "dist.InverseGamma(2.0, g), c",
     "dist.Exponential(1 / h[0]), c",
     "dist.Laplace(0.0, h), c",
     "dist.LogNormal(x, g**-0.5), c",
     "dist.HalfNormal(jnp.sqrt(h)), c",
-    "dist.Normal(u @ v + x[z[i]], 1 / jnp.sqrt(g)), c",
-    "dist.Normal(v[0] + v[1] * c, 2.0), c",
     "dist.StudentT(3.0, c * b, jnp.asarray(c)[z]), c",
-    "dist.MultivariateNormal(u[z], precision_matrix=g[0] * W[z]), M",
     "dist.MultivariateNormal(v, covariance_matrix=S / g[1]), M",
     "dist.VonMises(a[z], 2.0), c",
+]
+COMPOUND = [
+    "dist.Poisson(c * g[z] / h).mask(mask), i",
+    "dist.Normal(u @ v + x[z[i]], 1 / jnp.sqrt(g)), c",
+    "dist.Normal(v[0] + v[1] * c, 2.0), c",
+    "dist.MultivariateNormal(u[z], precision_matrix=g[0] * W[z]), M",
 ]
 CLOSED = [
     "dist.Normal(M @ (b * x), g), c",
@@ -154,7 +157,7 @@ NEAR_MISSES = [
 ]
 
 
-@pytest.mark.parametrize("site", CONJUGATE)
+@pytest.mark.parametrize("site", CONJUGATE + tiered(COMPOUND))
 def test_conjugate_factors(x64, site):
     term = check(site)
     assert term.forms and all(map(term.is_conjugate, term.forms))
@@ -246,13 +249,14 @@ def fuzz(site):
         check(site)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(sites)
 def test_random_expressions(site):
     fuzz(site)
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 @settings(max_examples=400)
 @given(sites)
 def test_many_random_expressions(site):

@@ -131,6 +131,7 @@ def test_the_mixture_recovers_its_components():
     assert "several modes" in fit.diagnostics.reason  # The labels can be permuted.
 
 
+@pytest.mark.slow
 def test_lda_recovers_its_topics():
     words, phi = lda.simulate_documents(100, 50, 3, 20)
     fit = run(lda.lda, words, 3, 20, num_starts=3)
@@ -149,6 +150,7 @@ def test_acceleration_never_lowers_the_elbo():
     )
 
 
+@pytest.mark.slow
 def test_a_change_point_matches_enumeration():
     rng = np.random.default_rng(0)
     y = np.r_[rng.poisson(3, 40), rng.poisson(1, 60)]
@@ -165,6 +167,7 @@ def test_a_change_point_matches_enumeration():
     assert log_evidence - 0.1 < fit.elbo < log_evidence
 
 
+@pytest.mark.slow
 def test_labels_fit_inside_stock_svi_in_float32():
     def model(y):
         with plate("components", 2):
@@ -231,7 +234,7 @@ def test_poisson_factorisation_recovers_the_rates():
     assert fit.converged and np.std(found - rates) < 0.5 * np.std(counts - rates)
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 def test_gamma_factors_recover_the_covariance():
     y, covariance = factorisation.simulate_gamma_factors(300, 10, 2)
     fit = run(factorisation.gamma_factors, y, 2, families={"z": cvi.families.Gamma})

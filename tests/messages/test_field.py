@@ -11,6 +11,7 @@ from scipy import stats
 
 import cvi
 from models import gp, series
+from tests.tiers import tiered
 
 STEPS = 200
 
@@ -86,12 +87,15 @@ def y():
     return rng.normal(np.cumsum(rng.normal(0, 0.3, STEPS)), 0.8)
 
 
-@pytest.mark.parametrize("model", [scanned_walk, library_walk])
+@pytest.mark.parametrize(
+    "model", tiered([scanned_walk, library_walk], quick=[scanned_walk])
+)
 def test_a_random_walk_equals_a_kalman_smoother(model, y):
     system = np.eye(1), 0.3**2 * np.eye(1), np.ones(1), 0.8, y
     assert_equals_smoother(exact_fit(model, y), *system)
 
 
+@pytest.mark.slow
 def test_a_state_space_model_equals_a_kalman_smoother(y):
     transition = np.array([[0.95, 0.4], [-0.2, 0.7]])
     noise = np.array([[0.2, 0.05], [0.05, 0.1]])

@@ -187,6 +187,7 @@ def test_a_fit_in_format_1_opens():
     np.testing.assert_array_equal(noise[:, :3], fit.sample(KEY)["noise"])
 
 
+@pytest.mark.slow
 def test_every_part_in_format_1_keeps_its_meaning():
     """Each part is stored beside moments of its site `x`, which SciPy or NumPy gave."""
     n = 20_000

@@ -8,11 +8,13 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive
 
+from tests.tiers import tiered
+
 KEY, N = jax.random.key(1), 4000
 Y = np.array([3.0, 4.0, 5.0, 4.5, 6.0])
 
 
-@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("double", tiered([False, True], quick=[False]))
 def test_guide_describes_the_same_distribution(grouped, double):
     fit, x, group = grouped.fit, np.zeros(2), np.array([5, 6])
     with jax.enable_x64(double):
@@ -77,7 +79,9 @@ def process(length, y=None):
     numpyro.sample("y", dist.Normal(numpyro.sample("x", prior), 0.5), obs=y)
 
 
-@pytest.mark.parametrize("model", [scanned, walk, summed, process])
+@pytest.mark.parametrize(
+    "model", tiered([scanned, walk, summed, process], quick=[scanned, process])
+)
 def test_a_longer_series_is_a_forecast(fitted, model):
     fit = fitted(model, 5, Y)
     x = fit.predict(KEY, 8, num_samples=N)["x"]
@@ -123,7 +127,7 @@ def test_an_autoregression_conditioned_on_its_past_forecasts_paths(fitted):
     np.testing.assert_allclose(np.cov(y[:, 5:].T), expected, atol=0.2)
 
 
-@pytest.mark.parametrize("plated", [True, False])
+@pytest.mark.parametrize("plated", tiered([True, False], quick=[True]))
 def test_row_latents_are_kept_only_for_their_own_rows(fitted, plated):
     def model(x, y=None):
         with numpyro.plate_stack("rows", [len(x)] * plated):

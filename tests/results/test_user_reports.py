@@ -28,6 +28,7 @@ np.savez(sys.argv[2], **cvi.load(sys.argv[1], model).sample(jax.random.key(1)))
 """
 
 
+@pytest.mark.slow
 def test_row_10_a_new_process_draws_the_same_without_data(fitted, tmp_path):
     scope = {}
     exec(REGRESSION, scope)
@@ -70,6 +71,7 @@ def test_row_13_observations_are_never_returned_as_predictions(grouped):
         Predictive(grouped.model, guide=fit.guide, num_samples=2)(KEY, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Verdict")
 def test_row_14_local_latents_follow_the_new_size(fitted):
     def model(size, y=None):
@@ -103,6 +105,7 @@ def test_row_16_draws_use_the_fitted_param(fitted):
         np.testing.assert_allclose(draws["variance"], 25, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_row_17_arviz_works_with_its_defaults(fitted, grouped):
     def pooled(x, y):
         slope = numpyro.sample("slope", dist.Normal(0, 5))
