@@ -1,6 +1,11 @@
 """Spread a test's cases over the tiers of docs/testing.md."""
 
+from functools import partial
+
 import pytest
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+accuracy = partial(pytest.param, marks=pytest.mark.accuracy)
 
 
 def tiered(cases, *, quick=(), slow=None):

@@ -17,6 +17,7 @@ import numpyro.distributions as dist
 
 from benchmarks.cases import Case
 from benchmarks.methods import Method
+from tests.tiers import tiered
 
 def model(y):
     mu = numpyro.sample("mu", dist.Normal(0, 1))
@@ -85,9 +86,12 @@ def test_caps_and_failures_are_recorded(run):
     assert "ZeroDivisionError" in run("--methods broken")["broken"]["log"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "method", ["nuts", "normal", "full_rank", "laplace", "pathfinder"]
+    "method",
+    tiered(
+        ["nuts", "normal", "full_rank", "laplace", "pathfinder"],
+        slow=["nuts", "normal"],
+    ),
 )
 def test_each_peer_fits_a_gaussian_and_is_timed_compiled(run, method):
     if method == "pathfinder":

@@ -15,6 +15,7 @@ import numpyro.distributions as dist
 import pytest
 
 import cvi
+from tests.tiers import accuracy, slow
 
 HERE = Path(__file__).resolve().parent
 LIMIT = 600  # Against a hang.
@@ -54,14 +55,13 @@ def pair(folder, task, *arguments, victim=None):
     return launch(folder, *commands, victim=victim)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes", "local_arrays"),
     [
-        ("logistic", (40_001, 50_001), 2),
-        ("glmm", (4001, 9001), 2),
-        ("mixture", (1001, 3001), 1),
-        ("fieldless", (7001, 7051), 0),
+        slow("logistic", (40_001, 50_001), 2),
+        accuracy("glmm", (4001, 9001), 2),
+        slow("mixture", (1001, 3001), 1),
+        slow("fieldless", (7001, 7051), 0),
     ],
 )
 def test_two_devices(tmp_path, name, sizes, local_arrays):
@@ -76,8 +76,7 @@ def test_two_devices(tmp_path, name, sizes, local_arrays):
         assert step["host"] == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "victim"), [("glmm", 1), ("mixture", 0)])
+@pytest.mark.parametrize(("name", "victim"), [accuracy("glmm", 1), slow("mixture", 0)])
 def test_two_processes_agree_resume_and_end_together(tmp_path, name, victim):
     workers = pair(tmp_path, "two_processes", name, tmp_path / "fit", victim=victim)
     for process, (code, found, log) in enumerate(workers):

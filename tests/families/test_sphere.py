@@ -1,7 +1,5 @@
 """The von Mises–Fisher distribution, from uniform to concentration 1e5."""
 
-from functools import partial
-
 import jax
 import numpy as np
 import numpyro
@@ -11,9 +9,9 @@ from scipy import integrate, special, stats
 
 from cvi.families import VonMisesFisher, VonMisesFisherDistribution
 from cvi.families.sphere import _draw_angle
+from tests.tiers import slow
 
 pytestmark = pytest.mark.usefixtures("x64")
-slow = partial(pytest.param, marks=pytest.mark.slow)
 KAPPAS = np.array([0, 1e-6, 0.1, 1, 5, 20, 100, 500, 1e3, 1e4, 1e5])
 
 

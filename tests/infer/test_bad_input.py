@@ -1,7 +1,5 @@
 """Bad input gets an error or a warning that names its site and its cause."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +12,8 @@ from numpyro.distributions import constraints
 from scipy import special, stats
 
 import cvi
+from tests.tiers import slow
 
-slow = partial(pytest.param, marks=pytest.mark.slow)
 KEY = jax.random.key(0)
 X = np.array([-1.5, -0.5, 0.5, 2.0])
 Y = np.array([0.0, 0, 1, 1])

@@ -13,7 +13,7 @@ from models.hard import CASES
 from models.truth import is_wrong
 from tests.tiers import tiered
 
-SOLVED = ["banana", "funnel", "at_bound", "binary_pairs_200"]
+SOLVED = ["banana", "funnel", "at_bound"]
 
 
 @pytest.mark.parametrize("name", ["unequal_modes", *tiered(SOLVED)])

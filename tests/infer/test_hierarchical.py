@@ -7,7 +7,7 @@ import cvi
 from models import gp, hierarchical, series
 from models.effects import EFFECTS, LIKELIHOODS
 from models.truth import by_nuts, error
-from tests.tiers import tiered
+from tests.tiers import accuracy, slow, tiered
 
 IN_CI = [
     "intercepts_non_centred",
@@ -15,8 +15,6 @@ IN_CI = [
     "crossed_centred",
     "walk_non_centred",
     "autoregression_centred",
-    "areal_sparse",
-    "process_centred",
 ]
 
 
@@ -40,12 +38,12 @@ def test_gaussian_effects(name):
 @pytest.mark.parametrize(
     "name, centred",
     [
-        pytest.param("negative_binomial", True, marks=pytest.mark.accuracy),
-        pytest.param("negative_binomial", False, marks=pytest.mark.slow),
-        pytest.param("student", True, marks=pytest.mark.accuracy),
-        pytest.param("student", False, marks=pytest.mark.accuracy),
-        pytest.param("ordinal", True, marks=pytest.mark.slow),
-        pytest.param("ordinal", False, marks=pytest.mark.accuracy),
+        accuracy("negative_binomial", True),
+        slow("negative_binomial", False),
+        accuracy("student", True),
+        accuracy("student", False),
+        slow("ordinal", True),
+        accuracy("ordinal", False),
     ],
 )
 def test_a_likelihood_with_an_outer_parameter(name, centred):

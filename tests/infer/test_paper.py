@@ -9,7 +9,9 @@ from tests.tiers import tiered
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", tiered(PAPER, quick=["breast_cancer"]))
+@pytest.mark.parametrize(
+    "name", tiered(PAPER, quick=["breast_cancer"], slow=["australian", "colon_cancer"])
+)
 def test_optimum_steps_and_log_loss(shared, name):
     row, folder = PAPER[name], shared / "cvi-paper"
     fit = cvi.CVI(logistic, progress_bar=False).run(

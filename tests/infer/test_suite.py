@@ -16,7 +16,7 @@ from models.posteriordb import SUITE
 from models.posteriordb_suite import eight_schools_centred
 from tests.tiers import tiered
 
-COSTLY = ("election88", "irt")
+COSTLY = ("election88", "glmm_poisson", "irt", "lotka_volterra", "radon")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
