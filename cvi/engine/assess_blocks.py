@@ -18,7 +18,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from cvi.devices.sharded import fetch
-from cvi.engine.weights import Evidence, weigh
+from cvi.engine.weights import NEGLIGIBLE_MASS, SOUND_K, Evidence, Undefined, weigh
 from cvi.families.host import draw_members
 from cvi.graph.cost import cost
 from cvi.graph.model import Data, Values
@@ -31,7 +31,8 @@ from cvi.plan.factorised import Factorised
 
 TEMPERATURES = np.array([1.0, 1 / 4, 1e-2, 1e-4])  # The powers of q in the proposal.
 BUDGET = 1e10  # The work to spend on the draws.
-MOST_DRAWS, FEWEST_DRAWS = 4000, 500
+MOST_DRAWS, FEWEST_DRAWS = 4000, 500  # In one round.
+MAX_ROUNDS = 16
 MAX_MEMBERS = 500  # Weights in more dimensions than this are never sound.
 MAX_STORED = 20_000_000
 RARE = 0.01  # The least variance of an indicator, so that rare states do not count.
@@ -53,9 +54,17 @@ def assess(
     if test.count < FEWEST_DRAWS or test.members > MAX_MEMBERS:
         return Evidence(sites, math.inf, 0.0, reweighted=False, cut=cut)
     tempered, probabilities = jax.device_get(test.prepare(q))
-    draws = {b.latent: test.propose(b, tempered[b.latent], rng) for b in test.drawn}
-    found = fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, draws))
-    truth = weigh(found.log_p - found.log_proposal)
+    rounds = []
+    for _ in range(test.rounds):
+        new = {b.latent: test.propose(b, tempered[b.latent], rng) for b in test.drawn}
+        rounds.append(
+            (new, fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, new)))
+        )
+        draws, found = jax.tree.map(lambda *xs: np.concatenate(xs), *rounds)
+        truth = weigh(found.log_p - found.log_proposal)
+        # More draws help only where the weights are sound, but too few.
+        if truth.ess > 2 * Evidence.needed_ess or not truth.pareto_k < SOUND_K:
+            break
     fitted = weigh(found.log_q - found.log_proposal)
     gaps = [
         probability_gap(
@@ -65,7 +74,11 @@ def assess(
         else moment_gap(draws[b.latent], truth.values, fitted.values)
         for b in plan.blocks
     ]
-    return Evidence(sites, truth.pareto_k, truth.ess, False, max(gaps), cut)
+    share = fitted.values[~(found.log_p < np.inf)].sum()
+    undefined = Undefined(share, {}) if share >= NEGLIGIBLE_MASS else None
+    return Evidence(
+        sites, truth.pareto_k, truth.ess, False, max(gaps), cut, undefined=undefined
+    )
 
 
 def moment_gap(x: np.ndarray, truth: np.ndarray, fitted: np.ndarray) -> float:
@@ -106,13 +119,18 @@ class Test:
         return work * states, width * states
 
     @property
-    def count(self) -> int:
+    def affordable(self) -> int:
         stored = sum(math.prod(block.form.eta_shape) for block in self.plan.blocks)
-        return (
-            int(min(MOST_DRAWS, BUDGET / self.cost[0], MAX_STORED / stored))
-            // 100
-            * 100
-        )
+        return int(min(BUDGET / self.cost[0], MAX_STORED / stored))
+
+    @property
+    def count(self) -> int:
+        """The draws of one round."""
+        return min(MOST_DRAWS, self.affordable) // 100 * 100
+
+    @property
+    def rounds(self) -> int:
+        return min(MAX_ROUNDS, self.affordable // self.count)
 
     @property
     def odds(self) -> np.ndarray:
