@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("matplotlib")
 
 from benchmarks.__main__ import main
+from tests.tiers import tiered
 
 PLUGIN = """
 import time
@@ -17,7 +18,6 @@ import numpyro.distributions as dist
 
 from benchmarks.cases import Case
 from benchmarks.methods import Method
-from tests.tiers import tiered
 
 def model(y):
     mu = numpyro.sample("mu", dist.Normal(0, 1))
