@@ -5,17 +5,12 @@ import pytest
 
 import cvi
 from models.paper import PAPER, logistic
-
-QUICK = ("australian", "breast_cancer")
+from tests.tiers import tiered
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
-        for name in PAPER
-    ],
+    "name", tiered(PAPER, quick=["breast_cancer"], slow=["australian", "colon_cancer"])
 )
 def test_optimum_steps_and_log_loss(shared, name):
     row, folder = PAPER[name], shared / "cvi-paper"
