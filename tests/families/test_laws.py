@@ -210,7 +210,7 @@ def test_density_and_mean_of_statistics(family, u):
     assert f.contains(family.initial())
 
 
-@every_family
+@every_family_in_ci
 @few
 @given(u=coordinates)
 def test_gradient_of_conjugate_inverts_gradient_of_log_partition(family, u):
@@ -222,7 +222,7 @@ def test_gradient_of_conjugate_inverts_gradient_of_log_partition(family, u):
     close(f.entropy(eta), -conjugate)
 
 
-@every_family
+@every_family_in_ci
 @few
 @given(u=coordinates, v=coordinates)
 def test_kl_is_both_bregman_divergences(family, u, v):
@@ -256,7 +256,7 @@ def test_gradient_in_m_is_inverse_fisher_times_gradient_in_eta(family):
     law()
 
 
-@every_family
+@every_family_in_ci
 @few
 @given(u=coordinates, v=coordinates, step_size=st.floats(0.1, 1))
 def test_mirror_step_solves_its_proximal_problem(family, u, v, step_size):

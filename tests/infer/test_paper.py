@@ -10,7 +10,7 @@ from tests.tiers import tiered
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "name", tiered(PAPER, quick=["breast_cancer"], slow=["australian", "colon_cancer"])
+    "name", tiered(PAPER, slow=["australian", "breast_cancer", "colon_cancer"])
 )
 def test_optimum_steps_and_log_loss(shared, name):
     row, folder = PAPER[name], shared / "cvi-paper"

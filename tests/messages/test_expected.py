@@ -121,7 +121,6 @@ CONJUGATE = [
     "dist.LogNormal(x, g**-0.5), c",
     "dist.HalfNormal(jnp.sqrt(h)), c",
     "dist.StudentT(3.0, c * b, jnp.asarray(c)[z]), c",
-    "dist.MultivariateNormal(v, covariance_matrix=S / g[1]), M",
     "dist.VonMises(a[z], 2.0), c",
 ]
 COMPOUND = [
@@ -129,6 +128,7 @@ COMPOUND = [
     "dist.Normal(u @ v + x[z[i]], 1 / jnp.sqrt(g)), c",
     "dist.Normal(v[0] + v[1] * c, 2.0), c",
     "dist.MultivariateNormal(u[z], precision_matrix=g[0] * W[z]), M",
+    "dist.MultivariateNormal(v, covariance_matrix=S / g[1]), M",
 ]
 CLOSED = [
     "dist.Normal(M @ (b * x), g), c",

@@ -122,6 +122,7 @@ def test_a_factorisation_sweep_is_coordinate_ascent(x64):
     assert_equal(after["precision"], (40, -1 - squares / 2))
 
 
+@pytest.mark.slow
 def test_the_mixture_recovers_its_components():
     x, labels, means = mixture.simulate_gaussian_mixture(60, 2, 3, seed=2)  # Far apart.
     fit = run(mixture.gaussian_mixture, x, 3)

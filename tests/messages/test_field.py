@@ -103,6 +103,7 @@ def test_a_state_space_model_equals_a_kalman_smoother(y):
     assert_equals_smoother(exact_fit(series.state_space, *system), *system)
 
 
+@pytest.mark.slow
 def test_gp_regression_equals_its_closed_form():
     rng = np.random.default_rng(0)
     x = rng.uniform(-3, 3, (80, 1))

@@ -79,6 +79,7 @@ def every_kind(y, mask):
     scan(step, 0.0, y[:, 0])
 
 
+@pytest.mark.slow
 def test_log_likelihood_is_by_observation(fitted):
     idata = fitted(every_kind, Y, MASK).to_arviz(posterior_predictive=True)
     m = values(idata, "posterior", "m")[:, None]
