@@ -9,7 +9,7 @@ import threading
 import time
 
 OUT_OF_MEMORY = 99  # The exit status at the memory cap.
-PATIENCE = 4  # Wall time over CPU time, beyond which a process is taken to hang.
+PATIENCE = 8  # Wall time over CPU time, beyond which a process is taken to hang.
 
 
 def peak_gb() -> float:

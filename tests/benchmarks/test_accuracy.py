@@ -3,6 +3,7 @@
 import os
 import time
 from functools import partial
+from timeit import timeit
 
 import numpy as np
 import pytest
@@ -99,10 +100,14 @@ def test_the_command_resumes_on_the_same_source(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_a_worker_that_does_not_end_well_is_a_miss(tmp_path):
+    # With no alarm, which would come first on a busy machine.
+    spin = partial(
+        timeit, "while True: pass", "import signal; signal.alarm(0)", time.time
+    )
     endings = {
         "ValueError": (time.sleep, -1, 5),
         "status 3": (os._exit, 3, 5),
-        "Over 1 s": (partial(pow, 3), 10**9, 5),
+        "Over 1 s": (spin, 1, 5),
         "hung": (time.sleep, 600, 5),
         "Over 0.001 GB": (time.sleep, 600, 0.001),
     }
