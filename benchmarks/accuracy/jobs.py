@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import time
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -14,6 +13,11 @@ from pathlib import Path
 from benchmarks import limits, store
 from benchmarks.accuracy.groups import Case
 from benchmarks.accuracy.outcomes import Result
+
+
+def cpu_seconds() -> float:
+    """Of this process and of its children that have ended."""
+    return sum(os.times()[:4])
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,13 @@ class Job:
             os.dup2(file.fileno(), 2)
         for seed in self.missing():
             limits.cap_time(self.seconds)
-            start = time.process_time()
+            start = cpu_seconds()
             try:
                 result = self.case.trial(seed)
             except Exception as error:
                 traceback.print_exc()
                 result = Result("failed", f"{type(error).__name__}: {error}")
-            self.keep(seed, replace(result, seconds=time.process_time() - start))
+            self.keep(seed, replace(result, seconds=cpu_seconds() - start))
 
     def close(self, status: int | None) -> None:
         """If the process died, fail the seed that it was on and those after it."""
