@@ -1,0 +1,1 @@
+"""Random NumPyro models, and the comparison of our reading of them with NumPyro's."""

@@ -1,0 +1,132 @@
+"""What NumPyro itself makes of a model, at one random point. Nothing here uses `cvi`."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax import Array
+from numpyro import handlers
+from numpyro.contrib.control_flow import scan
+from numpyro.distributions import biject_to, constraints
+from numpyro.infer.util import compute_log_probs
+
+from models.generated.generate import Case
+from models.generated.interpreter import run
+
+JACOBIAN = " (log Jacobian)"
+Values = dict[str, Any]
+
+
+class Truth(NamedTuple):
+    """Arrays by site. A scan's steps are in the order of its inputs, as in a trace."""
+
+    free: Values  # Of the latents that have an unconstrained form.
+    latents: Values
+    params: Values
+    log_jacobian: Any
+    log_probs: Values
+    deterministic: Values
+    backwards: Values  # Whether a latent's scan is reversed.
+
+
+class Step(NamedTuple):
+    place: Array
+    length: int
+    reverse: bool
+
+
+@dataclass
+class Chooser:
+    """Gives each unknown a value inside the support that it has at its own step."""
+
+    seed: int
+    steps: list[Step] = field(default_factory=list)
+    free: Values = field(default_factory=dict)
+    backwards: dict[str, bool] = field(default_factory=dict)
+
+    def scan(self, f: Callable, init: Any, xs: Any, length: int, **options: Any) -> Any:
+        """NumPyro's scan, with a note of the current step."""
+
+        def noting(carry: Any, row: tuple) -> Any:
+            self.steps.append(Step(row[0], length, options.get("reverse", False)))
+            result = f(carry, row[1])
+            self.steps.pop()
+            return result
+
+        return scan(noting, init, (jnp.arange(length), xs), length, **options)
+
+    def noise(self, name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, Array]:
+        """Numbers in (−1, 1) for all steps, and those of this step."""
+        rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        x = rng.uniform(-1, 1, (*(step.length for step in self.steps), *shape))
+        return x, jnp.asarray(x)[tuple(step.place for step in self.steps)]
+
+    def __call__(self, site: dict[str, Any]) -> Any:
+        name = site["name"]
+        if site["type"] == "param":
+            transform = biject_to(site["kwargs"].get("constraint", constraints.real))
+            shape = transform.inverse_shape(jnp.shape(site["args"][0]))
+            return transform(self.noise(name, shape)[1])
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        self.backwards[name] = any(step.reverse for step in self.steps)
+        shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+        support = base = site["fn"].support
+        while isinstance(base, constraints.independent):
+            base = base.base_constraint
+        if base.is_discrete or base is constraints.sphere:
+            return member(base, self.noise(name, shape)[1])
+        transform = biject_to(support)
+        self.free[name], free = self.noise(name, transform.inverse_shape(shape))
+        value = transform(free)
+        change = jnp.sum(transform.log_abs_det_jacobian(free, value))
+        numpyro.deterministic(name + JACOBIAN, change)
+        return value
+
+
+def member(support: Any, noise: Array) -> Array:
+    """A member of a support that has no unconstrained form."""
+    if support is constraints.sphere:
+        return noise / jnp.linalg.norm(noise, axis=-1, keepdims=True)
+    if support.event_dim:
+        return jnp.asarray(support.feasible_like(noise), int)
+    low = getattr(support, "lower_bound", 0)
+    high = getattr(support, "upper_bound", low + 1)
+    return (low + jnp.floor((high - low + 1) * (noise + 1) / 2)).astype(int)
+
+
+def twin(case: Case, **replaced: Any) -> Callable[..., None]:
+    """The model without subsampling."""
+    return case.model(batch=lambda size: None, **replaced)
+
+
+def find_truth(case: Case) -> Truth:
+    chooser = Chooser(case.seed)
+    model = handlers.substitute(twin(case, scan=chooser.scan), substitute_fn=chooser)
+
+    def evaluate(data: Values) -> Truth:
+        log_probs, trace = compute_log_probs(handlers.seed(model, 0), (), data, {})
+
+        def values(kind: str) -> Values:
+            return {k: x["value"] for k, x in trace.items() if x["type"] == kind}
+
+        latents = {
+            k: x for k, x in values("sample").items() if not trace[k]["is_observed"]
+        }
+        if missed := latents.keys() - chooser.backwards.keys():
+            raise ValueError(f"NumPyro cannot give {missed} a value.")
+        found = values("deterministic")
+        changes = [found.pop(k).sum() for k in list(found) if k.endswith(JACOBIAN)]
+        return Truth({}, latents, values("param"), sum(changes), log_probs, found, {})
+
+    truth = run(evaluate, case.data)
+    if not truth.latents:
+        raise ValueError("The model has no latent.")
+    if not all(np.isfinite(x).all() for x in jax.tree.leaves(truth)):
+        raise ValueError(f"NumPyro gives {truth.log_probs}, which is not all finite.")
+    return truth._replace(free=chooser.free, backwards=chooser.backwards)
