@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cvi.graph.model import Data, Model
+from cvi.graph.model import Data
 from cvi.messages.expected import Expected
 from cvi.messages.field import Field
 from cvi.plan.choose import make_plan
@@ -17,9 +17,10 @@ from models.generated.subject import Subject, require_close
 from models.generated.truth import Values
 
 
-
 def check_plan(s: Subject) -> None:
-    plan = make_plan(s.model, {}, None, use_field=True)
+    """Some seeds ask for a block, which brings any model to the table of rules."""
+    groups = [list(s.model.latents)[:1]] if s.case.seed % 5 < 2 else None
+    plan = make_plan(s.model, {}, groups, use_field=True)
     if plan.joint.field:
         check_field(s, plan.joint.field)
     if plan.factorised:

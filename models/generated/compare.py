@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import jax
 
+import cvi
 from cvi.graph.batches import read_subsampling
 from cvi.graph.screen import screen
+from cvi.infer.minibatch import refuse_stream
 from models.generated.check_plan import check_plan
 from models.generated.check_reading import check_reading
 from models.generated.check_results import check_guide, check_predict
 from models.generated.generate import Case
+from models.generated.interpreter import compiled
 from models.generated.subject import Mismatch, Subject
 from models.generated.truth import Truth, find_truth
 
@@ -36,7 +39,21 @@ class Outcome(NamedTuple):
         return re.sub(r"'[^']*'|\[.*\]|-?\d[\d.]*", "_", self.message)[:100]
 
 
+def usual_checks(seed: int) -> list[Check]:
+    """The two ways to predict share most of their code, so seeds take turns."""
+    return [check_reading, check_plan, (check_guide, check_predict)[seed % 2]]
+
+
 def compare(case: Case, checks: Sequence[Check] = CHECKS) -> Outcome:
+    """Run the checks in NumPy, and let XLA confirm any mismatch."""
+    outcome = attempt(case, checks)
+    if outcome.kind != MISMATCH:
+        return outcome
+    with compiled():
+        return attempt(case, checks)
+
+
+def attempt(case: Case, checks: Sequence[Check]) -> Outcome:
     """Stop at the first check that does not pass."""
     with jax.enable_x64(True), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -51,30 +68,31 @@ def compare(case: Case, checks: Sequence[Check] = CHECKS) -> Outcome:
                 stage = check.__name__.removeprefix("check_")
                 check(subject)
         except Exception as error:
-            return Outcome(classify(error, truth), stage, describe(error))
+            return Outcome(classify(error, case), stage, describe(error))
     return Outcome(AGREES)
 
 
 def read(case: Case, truth: Truth) -> Subject:
-    _, whole = read_subsampling(case.model(), (), case.data)
+    plates, whole = read_subsampling(case.model(), (), case.data)
     if whole is None:
-        raise Mismatch("the model is taken for a stream")
+        raise refuse_stream(plates[0])
     reading = screen(whole)
     return Subject(case, truth, reading.build(), reading.data)
 
 
-def classify(error: Exception, truth: Truth) -> str:
-    """A refusal is a `ValueError` of our own that names a site."""
+def classify(error: Exception, case: Case) -> str:
+    """A refusal is a `ValueError` of our own that names a site or a plate."""
     if isinstance(error, Mismatch):
         return MISMATCH
-    sites = [*truth.log_probs, *truth.params, *truth.deterministic]
-    named = any(repr(name) in str(error) for name in sites)
-    ours = "cvi" in Path(origin(error).filename).parts[-3:]
+    stems = re.findall(r"'(?:\w+/)*([a-z]+\d*)[^']*'", str(error))
+    named = any(f"'{stem}'" in case.code for stem in stems)
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    ours = is_ours(last) or last.filename == __file__
     return REFUSED if isinstance(error, ValueError) and named and ours else CRASHED
 
 
-def origin(error: Exception) -> traceback.FrameSummary:
-    return traceback.extract_tb(error.__traceback__)[-1]
+def is_ours(frame: traceback.FrameSummary) -> bool:
+    return Path(frame.filename).is_relative_to(Path(cvi.__file__).parent)
 
 
 def describe(error: Exception) -> str:
@@ -82,6 +100,6 @@ def describe(error: Exception) -> str:
     if isinstance(error, Mismatch):
         return text
     frames = traceback.extract_tb(error.__traceback__)
-    ours = [x for x in frames if "cvi" in Path(x.filename).parts[-3:]] or frames
+    ours = list(filter(is_ours, frames)) or frames
     place = f"{Path(ours[-1].filename).name}:{ours[-1].lineno}"
     return f"{type(error).__name__}: {text} ({place})"

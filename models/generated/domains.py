@@ -67,6 +67,7 @@ DOMAINS = {
     "flag": Domain(lambda rng, shape: rng.integers(2, size=shape), fill="0"),
     "label": Domain(lambda rng, shape: rng.integers(12, size=shape), fill="0"),
     "count": Domain(lambda rng, shape: rng.integers(3, size=shape), fill="1"),
+    "few": Domain(lambda rng, shape: rng.integers(1, 3, shape), fill="1"),
     "trials": Domain(lambda rng, shape: rng.integers(2, 5, shape)),
     "mask": Domain(lambda rng, shape: np.asarray(rng.uniform(size=shape) < 0.6)),
     "simplex": Domain(normalised(uniform(0.2, 1), 1), ("softmax({})",), 1),
@@ -82,4 +83,4 @@ DOMAINS = {
         gram(unit_rows), ("correlation({})",), 2, within=("covariance",)
     ),
 }
-DISCRETE = ("flag", "label", "count")
+DISCRETE = ("flag", "label", "count", "few")

@@ -107,16 +107,16 @@ def generate(seed: int) -> Case:
             likelihood()
 
     def last() -> None:
-        if w.chance(0.5):
+        if w.scope.scans < 2 and w.chance(0.5):  # NumPyro cannot nest a latent deeper.
             prior()
         likelihood()
 
-    contexts.surround(w, prior, loops=False)
+    contexts.surround(w, prior, scans=0)
     if movable:
-        contexts.surround(w, middle)
+        contexts.surround(w, middle, scans=1)
     else:
         middle()
-    contexts.surround(w, last)
+    contexts.surround(w, last, scans=1 + w.chance(0.4))
     w.emit(f"deterministic('end', {w.real(int(w.chance(0.5)), 1)})")
     code = "\n".join([f"def model({', '.join(w.arguments)}):", *w.lines])
     withheld = tuple(w.outcomes) if w.chance(0.5) else ()

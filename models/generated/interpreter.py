@@ -1,91 +1,35 @@
 """Run a small JAX function once, in NumPy: compiling it would take ten times as long.
 
-A primitive that has no entry here is compiled alone, and kept for the next model.
+A primitive that has no NumPy rule is compiled alone, and kept for the next model.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
-from scipy import special
 
 from cvi.graph.primitives import CALLS, scan_layout
+from models.generated.primitives import RULES
 
-# While this is set, XLA runs everything, to confirm what NumPy has found.
 compiling: ContextVar[bool] = ContextVar("compiling", default=False)
 cheap_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
-SAME_NAME = "abs add cos exp expm1 floor log log1p sign sin sqrt square tanh"
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in SAME_NAME.split()},
-    **dict.fromkeys(["convert_element_type", "copy", "stop_gradient"], np.asarray),
-    "add_any": np.add,
-    "and": np.bitwise_and,
-    "div": np.divide,  # The cast of an integer result truncates it.
-    "eq": np.equal,
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "is_finite": np.isfinite,
-    "le": np.less_equal,
-    "lgamma": special.gammaln,
-    "logistic": special.expit,
-    "lt": np.less,
-    "max": np.maximum,
-    "min": np.minimum,
-    "mul": np.multiply,
-    "ne": np.not_equal,
-    "neg": np.negative,
-    "not": np.invert,
-    "or": np.bitwise_or,
-    "pow": np.power,
-    "rem": np.fmod,
-    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-    "sub": np.subtract,
-    "xor": np.bitwise_xor,
-}
-REDUCTIONS = {"and": np.all, "max": np.max, "min": np.min, "or": np.any, "sum": np.sum}
 
-
-def broadcast(x: Any, shape: tuple, broadcast_dimensions: tuple, **_: Any) -> Any:
-    added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.expand_dims(x, added)
-
-
-def cut(x: Any, start_indices: tuple, limit_indices: tuple, strides: Any) -> Any:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
-
-
-def dynamic_slice(x: Any, *starts: Any, slice_sizes: tuple) -> Any:
-    first = np.clip(starts, 0, np.subtract(x.shape, slice_sizes))
-    return cut(x, first, first + slice_sizes, None)
-
-
-def reshape(x: Any, new_sizes: tuple, dimensions: Any, **_: Any) -> Any:
-    return x.transpose(dimensions or range(x.ndim)).reshape(new_sizes)
-
-
-# Each takes the operands and the parameters, and its result is broadcast.
-RULES: dict[str, Callable[..., Any]] = {
-    **{k: lambda *xs, f=f, **_: f(*xs) for k, f in ELEMENTWISE.items()},
-    **{f"reduce_{k}": lambda x, axes, f=f, **_: f(x, axes) for k, f in REDUCTIONS.items()},
-    "broadcast_in_dim": broadcast,
-    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
-    "dynamic_slice": dynamic_slice,
-    "integer_pow": lambda x, y: x**y,
-    "iota": lambda shape, dimension, **_: np.indices(shape)[dimension],
-    "reshape": reshape,
-    "rev": lambda x, dimensions: np.flip(x, dimensions),
-    "slice": cut,
-    "squeeze": lambda x, dimensions: np.squeeze(x, dimensions),
-    "transpose": lambda x, permutation: x.transpose(permutation),
-}
+@contextmanager
+def compiled() -> Generator[None]:
+    """Let XLA run everything."""
+    token = compiling.set(True)
+    try:
+        yield
+    finally:
+        compiling.reset(token)
 
 
 def run(function: Callable[..., Any], *args: Any) -> Any:
@@ -107,7 +51,7 @@ def interpret(jaxpr: Any, inputs: Sequence[Any], consts: Any = None) -> list[Any
 
     def read(atom: Any) -> Any:
         x = atom.val if isinstance(atom, Literal) else values[atom]
-        return x if is_key(atom) else np.asarray(x, atom.aval.dtype)
+        return x if is_key(atom.aval) else np.asarray(x, atom.aval.dtype)
 
     for eqn in jaxpr.eqns:
         results = apply(eqn, [read(atom) for atom in eqn.invars])
@@ -115,8 +59,8 @@ def interpret(jaxpr: Any, inputs: Sequence[Any], consts: Any = None) -> list[Any
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def is_key(atom: Any) -> bool:
-    return not isinstance(atom.aval.dtype, np.dtype)
+def is_key(x: Any) -> bool:
+    return not isinstance(x.dtype, np.dtype)
 
 
 def apply(eqn: JaxprEqn, xs: list[Any]) -> Sequence[Any]:
@@ -133,7 +77,7 @@ def apply(eqn: JaxprEqn, xs: list[Any]) -> Sequence[Any]:
         sizes = params["const_lengths"]
         consts = xs[sizes.matvec + sizes.vecmat :][: sizes.solve]
         return interpret(params["jaxprs"].solve, consts + xs[sum(sizes) :])
-    if name in RULES and not any(map(is_key, eqn.invars)):
+    if name in RULES and not any(map(is_key, xs)):
         shape = eqn.outvars[0].aval.shape
         return [np.broadcast_to(RULES[name](*xs, **params), shape)]
     results = alone(eqn.primitive, tuple(params.items()))(*xs)
@@ -164,4 +108,8 @@ def scan(xs: list, params: dict[str, Any]) -> list:
         results = interpret(params["jaxpr"], fixed + carry + [x[i] for x in stacks])
         carry = results[:count]
         rows.append(results[count:])
-    return carry + [np.stack(column) for column in zip(*rows[order], strict=True)]
+    return carry + [stack(column) for column in zip(*rows[order], strict=True)]
+
+
+def stack(xs: Sequence[Any]) -> Any:
+    return jnp.stack(xs) if is_key(xs[0]) else np.stack(xs)

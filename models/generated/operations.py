@@ -1,6 +1,7 @@
 """Code for JAX's ways to index and to loop. `{x}` is the operand.
 
-`{index}` is in range, `{wild}` may be out of range either way, and `{test}` is a flag.
+`{index}` is in range, and `{wild}` may be out of range either way. `{stray}` is seldom
+wild, since we refuse an update that is dropped, and then check nothing else.
 """
 
 # These rearrange the first axis, and so stay in the operand's domain.
@@ -25,7 +26,7 @@ MOVES = (
     "jnp.take_along_axis({x}, {wild:rank}, 0, mode='fill', fill_value={fill})",
     "lax.dynamic_slice_in_dim(jnp.repeat({x}, 2, 0), {index:0}, {n})",
     "{x}.at[{index:0}].set({fill})",
-    "{x}.at[{wild:0}].set({fill}, mode='drop')",
+    "{x}.at[{stray:0}].set({fill}, mode='drop')",
     "{x}.at[{wild:0}].set({fill}, mode='clip')",
     "jnp.pad({x}, 1, constant_values={fill})[(slice(-2),) * {rank}]",
     "jnp.where({mask:rank}, {x}, {fill})",
@@ -45,13 +46,13 @@ PICKS = (
 REDUCTIONS = ("{x}.sum(0)", "{x}.mean(-1)", "({x} @ {data:1})")
 ALONG_AN_AXIS = (
     "{x}.at[{index:1}].add({real:rank})",
-    "{x}.at[{wild:1}].add({real:rank}, mode='drop')",
+    "{x}.at[{stray:1}].add({real:rank}, mode='drop')",
     "{x}.at[{wild:1}].add({real:rank}, mode='clip')",
     "{x}.at[{index:0}].set({real:0})",
     "{x}.at[{index:1}].multiply(0.5)",
     "lax.dynamic_update_index_in_dim({x}, {real:rank}[0], {index:0}, 0)",
     "jax.ops.segment_sum({x}, {index:1}, {n})",
-    "jax.ops.segment_sum({x}, {wild:1}, {n}, mode='drop')",
+    "jax.ops.segment_sum({x}, {stray:1}, {n}, mode='drop')",
     "jnp.cumsum({x}, 0)",
     "({data:2} @ {x})",
     "lax.scan(lambda c, r: (c / 2 + r, c), {x}[0], {x}, reverse={either})[1]",

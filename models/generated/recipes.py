@@ -1,7 +1,7 @@
 """How to write each of NumPyro's distributions and constraints.
 
-In a recipe, `{positive}` is any positive expression, `{real:1}` a real one with an event
-axis, `{n}` the length of every axis, and `{located}` one of the recipes in `PARTS`.
+In a recipe, `{positive}` is any positive expression, `{real:1}` a real one with an
+event axis, `{n}` the length of every axis, and `{located}` one of the `PARTS`.
 """
 
 import inspect
@@ -138,12 +138,12 @@ EXCLUDED_DISTRIBUTIONS = {
     "Unit": "It is written as `factor`.",
 }
 VARIANTS = (
-    Recipe("dist.DiscreteUniform(1, 3)", "count"),
+    Recipe("dist.DiscreteUniform(1, 3)", "few"),
     Recipe("dist.Poisson({positive}, is_sparse=True)", "count", 0, False),
     Recipe("dist.Uniform(0, {high})", "inner"),
     Recipe("dist.Uniform(0, 1)", "unit"),
     Recipe("dist.TruncatedNormal({real}, {positive}, low=0.0)", "positive"),
-    Recipe("dist.HurdleNegativeBinomial2({positive}, {high}, gate={unit})", "count"),
+    Recipe("dist.HurdleNegativeBinomial2({unit}, {positive}, {high})", "count"),
     Recipe(
         "dist.TransformedDistribution(dist.Normal({real:2}), {linear})",
         "real",
@@ -171,7 +171,7 @@ CONSTRAINTS = {
     "GreaterThanEq": Recipe("greater_than_eq({real})", "real"),
     "IndependentConstraint": Recipe("independent(constraints.positive, 1)", "real", 1),
     "IntegerGreaterThan": Recipe("integer_greater_than(1)", "count"),
-    "IntegerInterval": Recipe("integer_interval(1, 3)", "count"),
+    "IntegerInterval": Recipe("integer_interval(1, 3)", "few"),
     "IntegerNonnegative": Recipe("nonnegative_integer", "count"),
     "IntegerPositive": Recipe("positive_integer", "count"),
     "Interval": Recipe("interval({low}, {high})", "positive"),

@@ -74,7 +74,7 @@ def wrapped(w: Writer, d: Written) -> Written:
 
 
 def observations(w: Writer, d: Written, batch: int) -> str:
-    sliced = w.scope.xs is not None
+    sliced = w.scope.scans > 0
     code = w.argument(w.draw(d.domain, batch + d.event, sliced), sliced)
     return in_plates(w, code, batch, d.event)
 
@@ -125,8 +125,8 @@ OVERRIDES = {
 def observed(w: Writer, recipe: Recipe) -> None:
     d, name = wrapped(w, instantiate(w, recipe)), w.name("y")
     batch = plate_rank(w) or d.batch + w.chance(0.15 if d.batch else 0.7)
-    finite = d.domain not in (*DISCRETE, "tally") or d.domain in ("flag", "label")
-    if finite and not w.scope.rows and w.chance(0.1):
+    finite = d.domain not in ("count", "few", "tally")
+    if finite and not w.scope.rows and w.scope.scans < 2 and w.chance(0.1):
         return partly_observed(w, d, name)
     if d.domain in ("real", "positive", "unit") and w.chance(0.08):
         value = in_plates(w, w.value(d.domain, batch + d.event), batch, d.event)
@@ -138,7 +138,7 @@ def observed(w: Writer, recipe: Recipe) -> None:
 
 
 def partly_observed(w: Writer, d: Written, name: str) -> None:
-    batch, sliced = plate_rank(w) or d.batch, w.scope.xs is not None
+    batch, sliced = plate_rank(w) or d.batch, w.scope.scans > 0
     seen, x = w.draw("mask", batch, sliced), w.draw(d.domain, batch + d.event, sliced)
     if x.dtype == float and w.chance(0.5):
         x = np.where(seen.reshape(seen.shape + (1,) * d.event), x, np.nan)
@@ -185,7 +185,7 @@ def reparameterised(w: Writer) -> None:
     kind = w.choose(["LocScaleReparam"] * 3 + list(REPARAMS))
     (options, recipe), name = REPARAMS[kind], w.name("z")
     if kind == "LocScaleReparam":  # Without a number it adds a param.
-        options = w.choose(["0", "0.4"] + [""] * (w.scope.xs is None))
+        options = w.choose(["0", "0.4"] + [""] * (not w.scope.scans))
     d = instantiate(w, recipe)
     config = f"{{'{name}': reparam.{kind}({options})}}"
     with w.block(f"with handlers.reparam(config={config}):"):
@@ -217,5 +217,6 @@ def constrained(w: Writer, recipe: Recipe, route: str) -> None:
     d = wrapped(w, d._replace(code=code))
     w.emit(f"{name} = sample('{name}', {d.code})")
     if route == "flat":
-        w.emit(f"factor('{name} prior', -jnp.sum({name} ** 2) / 2)")
+        axes = tuple(range(-d.event, 0))
+        w.emit(f"factor('{name} prior', -jnp.sum({name} ** 2 / 2, {axes}))")
     keep(w, name, d, max(d.batch, plate_rank(w)))

@@ -1,4 +1,4 @@
-"""What NumPyro itself makes of a model, at one random point. Nothing here uses `cvi`."""
+"""What NumPyro itself makes of a model, at one random point."""
 
 import zlib
 from collections.abc import Callable

@@ -36,9 +36,9 @@ class Scope:
     plates: tuple[int, ...] = ()  # Their dims.
     rows: str = ""  # The indices of a subsampled plate.
     batched: tuple[Variable, ...] = ()  # Latents that hold only those rows.
-    xs: list[str] | None = None  # The arrays that a scan slices.
+    scans: int = 0
+    xs: list[str] = field(default_factory=list)  # What the innermost one slices.
     in_cond: bool = False
-    prefix: str = ""  # Of site names.
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Writer:
     rng: np.random.Generator
     n: int
     steps: int
-    scope: Scope = Scope()
+    scope: Scope = field(default_factory=Scope)
     lines: list[str] = field(default_factory=list)
     arguments: dict[str, np.ndarray] = field(default_factory=dict)
     constants: dict[str, np.ndarray] = field(default_factory=dict)
@@ -89,14 +89,14 @@ class Writer:
     def argument(self, x: np.ndarray, sliced: bool = False) -> str:
         name = self.name("x")
         self.arguments[name] = x
-        if sliced and self.scope.xs is not None:
+        if sliced:
             self.scope.xs.append(name)
             return f"row['{name}']"
         return name
 
     def data(self, domain: str, rank: int) -> str:
         """A literal, a captured array, an argument, or a step's slice of one."""
-        sliced = self.scope.xs is not None and self.chance(0.6)
+        sliced = self.scope.scans > 0 and self.chance(0.6)
         x = self.draw(domain, rank, sliced)
         if sliced or self.chance(0.6 if rank else 0.2):
             return self.argument(x, sliced)
@@ -134,7 +134,9 @@ class Writer:
         if DOMAINS[x.domain].event or not DOMAINS[x.domain].fill:
             x = x._replace(domain="real")
         if x.rank > rank and x.domain not in DISCRETE and self.chance(0.3):
-            x = Variable(self.apply(self.choose(operations.REDUCTIONS), x), "real", x[2] - 1)
+            x = Variable(
+                self.apply(self.choose(operations.REDUCTIONS), x), "real", x[2] - 1
+            )
         code = self.moved(x, rank, depth)
         return f"({code} * 0.7)" if x.domain in DISCRETE else code
 
@@ -182,6 +184,8 @@ class Writer:
                     return self.real(rank, depth)
                 case "data" | "wild" as name:
                     return self.data("real" if name == "data" else name, rank)
+                case "stray":
+                    return self.data("wild" if self.chance(0.2) else "label", rank)
                 case "datum":
                     return self.data("low", 0)
             return self.value(slot[1], rank, depth)

@@ -1,0 +1,24 @@
+"""The long pass: `python -m models.generated --count 2000 --first 0`."""
+
+import argparse
+import os
+import sys
+
+from models.generated.sweep import report, sweep
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m models.generated")
+    parser.add_argument("--count", type=int, default=2000, help="of legal models")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument(
+        "--fit-every", type=int, default=0, metavar="K", help="fit every K-th model"
+    )
+    options = parser.parse_args()
+    # Each program runs once, so optimising it does not pay.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    return report(sweep(options.first, options.count, options.fit_every))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
