@@ -1,6 +1,7 @@
 """The long pass: `python -m models.generated --count 2000 --first 0`."""
 
 import argparse
+import gc
 import os
 import sys
 
@@ -17,6 +18,7 @@ def main() -> int:
     options = parser.parse_args()
     # Each program runs once, so optimising it does not pay.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    gc.set_threshold(50_000)  # The default spends a tenth of the time collecting.
     return report(sweep(options.first, options.count, options.fit_every))
 
 

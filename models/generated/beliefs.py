@@ -14,6 +14,7 @@ from models.generated.truth import Values
 
 POINTS = 4096
 STANDARD_ERRORS = 6
+RARE_EVENTS = 0.01  # What the draws may miss altogether.
 SIGNS = {  # Of the natural parameter that goes with a logarithm.
     families.Gamma: 1,
     families.InverseGamma: -1,
@@ -51,7 +52,9 @@ class Points(NamedTuple):
     exact: bool
 
     def slack(self, terms: np.ndarray) -> float:
-        return 0.0 if self.exact else STANDARD_ERRORS * terms.std() / math.sqrt(POINTS)
+        if self.exact:
+            return 0.0
+        return STANDARD_ERRORS * terms.std() / math.sqrt(POINTS) + RARE_EVENTS
 
 
 def log_probabilities(form: Form, eta: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from models.generated.beliefs import Points, draw, points_of, random_member
 from models.generated.interpreter import run
 from models.generated.subject import Subject, require_close
 from models.generated.truth import Values
+from models.generated.writer import THRESHOLD
 
 
 def check_plan(s: Subject) -> None:
@@ -84,6 +85,7 @@ def check_blocks(s: Subject, plan: Factorised) -> None:
     values = [rule.values for rule in rules]
     found = run(evaluate, s.data, fixed | s.truth.params, etas, values)
     for term, rule, (ours, densities) in zip(terms, rules, found, strict=True):
-        if np.isfinite(densities).all():
+        jumps = term.quadrature and THRESHOLD in s.case.code  # No rule resolves them.
+        if np.isfinite(densities).all() and not jumps:
             what = f"the expectation of {term.factor.name!r}"
             require_close(what, ours, rule.weights @ densities, rule.slack(densities))

@@ -4,9 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro import handlers
 from numpyro.infer import Predictive
-from numpyro.infer.util import compute_log_probs
 
 from cvi import CVI
 from cvi.guide.particles import Particles
@@ -15,7 +13,7 @@ from cvi.results.fit import Fit
 from cvi.results.source import Source
 from models.generated.interpreter import run
 from models.generated.subject import Mismatch, Subject, require_all_close
-from models.generated.truth import Values, twin
+from models.generated.truth import Values, find_inside
 
 STEPS, DRAWS = 3, 20
 
@@ -63,12 +61,6 @@ def check_fit(s: Subject) -> None:
     settings = CVI(case.model(), max_steps=STEPS, num_starts=1, progress_bar=False)
     fit = settings.run(key, **case.data)
     draws = fit.sample(key, DRAWS, return_sites=list(s.truth.latents))
-
-    def inside(data: Values, draw: Values) -> Values:
-        model = handlers.seed(twin(case), 0)
-        _, trace = compute_log_probs(model, (), data, fit.params | draw)
-        return {k: trace[k]["fn"].support(trace[k]["value"]).all() for k in draw}
-
-    for name, holds in run(jax.vmap(inside, (None, 0)), case.data, draws).items():
-        if not holds.all() and fit.diagnostics.verdict != "bad":
-            raise Mismatch(f"draws of {name!r} lie outside its support")
+    for name, holds in find_inside(case, fit.params, draws).items():
+        if not holds.all():
+            raise Mismatch(f"{name!r} is false for a fit's draws")

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     @property
     def cause(self) -> str:
         """The message, less what differs between models with the same fault."""
-        return re.sub(r"'[^']*'|\[.*\]|-?\d[\d.]*", "_", self.message)[:100]
+        return re.sub(r"0x\w+|'[^']*'|\[.*\]|-?\d[\d.]*", "_", self.message)[:100]
 
 
 def usual_checks(seed: int) -> list[Check]:

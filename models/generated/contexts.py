@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from models.generated.domains import DOMAINS
 from models.generated.sites import in_plates, plate_rank
-from models.generated.writer import Variable, Writer
+from models.generated.writer import THRESHOLD, Variable, Writer
 
 Body = Callable[[], None]
 
@@ -30,7 +30,11 @@ def handler(w: Writer, body: Body, names: tuple[str, ...] = tuple(HANDLERS)) -> 
         value = w.value if w.chance(0.2) else w.data
         options["positive"] = in_plates(w, value("positive", rank), rank, 0)
     elif name == "mask":
-        mask = w.data("mask", rank) if w.chance(0.8) else f"({w.real(rank, 0)} > 0.1)"
+        mask = (
+            w.data("mask", rank)
+            if w.chance(0.8)
+            else f"({w.real(rank, 0)} {THRESHOLD})"
+        )
         options["mask"] = in_plates(w, mask, rank, 0)
     with w.block(f"with handlers.{name}({HANDLERS[name].format(**options)}):"):
         body()

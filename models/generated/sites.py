@@ -10,6 +10,9 @@ from models.generated.domains import DISCRETE, DOMAINS
 from models.generated.recipes import PARTS, Recipe
 from models.generated.writer import SLOT, Variable, Writer
 
+WHOLE_ARGUMENT = re.compile(r"x\d+|row\['x\d+'\]")
+NO_SAMPLER = re.compile("Improper|CopulaBeta|TruncatedGamma")  # Or none without TFP.
+
 
 class Written(NamedTuple):
     """A distribution."""
@@ -37,7 +40,7 @@ def in_plates(w: Writer, code: str, batch: int, event: int) -> str:
 
 def parameter(w: Writer, domain: str, batch: int, event: int) -> str:
     if w.scope.batched and batch and not event and DOMAINS[domain].links:
-        return w.choose(DOMAINS[domain].links).format(w.choose(w.scope.batched).code)
+        return w.choose(DOMAINS[domain].links).format(w.choose(w.scope.batched))
     return in_plates(w, w.value(domain, batch + event), batch, event)
 
 
@@ -88,7 +91,8 @@ def keep(w: Writer, name: str, d: Written, batch: int) -> None:
     if not w.scope.rows:
         w.define(x)
     elif x.rank == batch:
-        w.scope = replace(w.scope, batched=(*w.scope.batched, x))
+        code = f"({x.code} * 0.7)" if x.domain in DISCRETE else x.code
+        w.scope = replace(w.scope, batched=(*w.scope.batched, code))
 
 
 def latent(w: Writer, recipe: Recipe) -> None:
@@ -118,7 +122,8 @@ OVERRIDES = {
     "do": "handlers.do(data={{'{name}': {x}}})",
     "replay": "handlers.replay(trace={{'{name}': "
     "dict(type='sample', is_observed=False, infer={{}}, value={x})}})",
-    "block": "handlers.block(), handlers.condition(data={{'{name}': {x}}})",
+    "block": "handlers.block(hide=['{name}']), "
+    "handlers.condition(data={{'{name}': {x}}})",
 }
 
 
@@ -132,7 +137,7 @@ def observed(w: Writer, recipe: Recipe) -> None:
         value = in_plates(w, w.value(d.domain, batch + d.event), batch, d.event)
     else:
         value = observations(w, d, batch)
-        if re.fullmatch(r"x\d+|row\['x\d+'\]", value):
+        if WHOLE_ARGUMENT.fullmatch(value) and not NO_SAMPLER.search(d.code):
             w.outcomes.append(list(w.arguments)[-1])
     w.emit(f"sample('{name}', {d.code}, obs={value})")
 

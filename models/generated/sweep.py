@@ -20,7 +20,7 @@ from models.generated.compare import (
 )
 from models.generated.generate import Case, generate
 
-KEPT = 200  # Models whose traces and programs JAX may cache at once.
+KEPT = 500  # Models whose traces and programs JAX may cache at once.
 FIT_WEIGHT = 20  # The models that a fit counts for in that.
 SHOWN = 6  # Seeds for each cause.
 

@@ -1,7 +1,6 @@
 """What NumPyro itself makes of a model, at one random point."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,14 +10,14 @@ import numpy as np
 import numpyro
 from jax import Array
 from numpyro import handlers
-from numpyro.contrib.control_flow import scan
 from numpyro.distributions import biject_to, constraints
 from numpyro.infer.util import compute_log_probs
 
 from models.generated.generate import Case
 from models.generated.interpreter import run
+from models.generated.twin import Twin
 
-JACOBIAN = " (log Jacobian)"
+JACOBIAN, INSIDE = " (log Jacobian)", " (in its support)"
 Values = dict[str, Any]
 
 
@@ -34,37 +33,20 @@ class Truth(NamedTuple):
     backwards: Values  # Whether a latent's scan is reversed.
 
 
-class Step(NamedTuple):
-    place: Array
-    length: int
-    reverse: bool
-
-
 @dataclass
 class Chooser:
     """Gives each unknown a value inside the support that it has at its own step."""
 
     seed: int
-    steps: list[Step] = field(default_factory=list)
+    twin: Twin
     free: Values = field(default_factory=dict)
     backwards: dict[str, bool] = field(default_factory=dict)
-
-    def scan(self, f: Callable, init: Any, xs: Any, length: int, **options: Any) -> Any:
-        """NumPyro's scan, with a note of the current step."""
-
-        def noting(carry: Any, row: tuple) -> Any:
-            self.steps.append(Step(row[0], length, options.get("reverse", False)))
-            result = f(carry, row[1])
-            self.steps.pop()
-            return result
-
-        return scan(noting, init, (jnp.arange(length), xs), length, **options)
 
     def noise(self, name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, Array]:
         """Numbers in (−1, 1) for all steps, and those of this step."""
         rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        x = rng.uniform(-1, 1, (*(step.length for step in self.steps), *shape))
-        return x, jnp.asarray(x)[tuple(step.place for step in self.steps)]
+        x = rng.uniform(-1, 1, (*(step.length for step in self.twin.steps), *shape))
+        return x, jnp.asarray(x)[tuple(step.place for step in self.twin.steps)]
 
     def __call__(self, site: dict[str, Any]) -> Any:
         name = site["name"]
@@ -74,7 +56,7 @@ class Chooser:
             return transform(self.noise(name, shape)[1])
         if site["type"] != "sample" or site["is_observed"]:
             return None
-        self.backwards[name] = any(step.reverse for step in self.steps)
+        self.backwards[name] = any(step.reverse for step in self.twin.steps)
         shape = site["fn"].shape(site["kwargs"]["sample_shape"])
         support = base = site["fn"].support
         while isinstance(base, constraints.independent):
@@ -100,17 +82,12 @@ def member(support: Any, noise: Array) -> Array:
     return (low + jnp.floor((high - low + 1) * (noise + 1) / 2)).astype(int)
 
 
-def twin(case: Case, **replaced: Any) -> Callable[..., None]:
-    """The model without subsampling."""
-    return case.model(batch=lambda size: None, **replaced)
-
-
 def find_truth(case: Case) -> Truth:
-    chooser = Chooser(case.seed)
-    model = handlers.substitute(twin(case, scan=chooser.scan), substitute_fn=chooser)
+    chooser = Chooser(case.seed, twin := Twin(case))
+    model = twin.given(chooser)
 
     def evaluate(data: Values) -> Truth:
-        log_probs, trace = compute_log_probs(handlers.seed(model, 0), (), data, {})
+        log_probs, trace = compute_log_probs(model, (), data, {})
 
         def values(kind: str) -> Values:
             return {k: x["value"] for k, x in trace.items() if x["type"] == kind}
@@ -130,3 +107,24 @@ def find_truth(case: Case) -> Truth:
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(truth)):
         raise ValueError(f"NumPyro gives {truth.log_probs}, which is not all finite.")
     return truth._replace(free=chooser.free, backwards=chooser.backwards)
+
+
+def find_inside(case: Case, params: Values, draws: Values) -> Values:
+    """Whether each draw of each latent lies in its support, step by step."""
+    twin = Twin(case)
+
+    def inside(data: Values, draw: Values) -> Values:
+        def value_of(site: dict[str, Any]) -> Any:
+            if site["type"] == "param":
+                return jax.tree.map(jnp.asarray, params[site["name"]])
+            if site["type"] != "sample" or site["is_observed"]:
+                return None
+            value = draw[site["name"]][tuple(step.turn for step in twin.steps)]
+            holds = jnp.all(site["fn"].support(value))
+            numpyro.deterministic(site["name"] + INSIDE, holds)
+            return value
+
+        trace = handlers.trace(twin.given(value_of)).get_trace(**data)
+        return {k: x["value"] for k, x in trace.items() if k.endswith(INSIDE)}
+
+    return run(jax.vmap(inside, (None, 0)), case.data, draws)

@@ -16,6 +16,7 @@ from models.generated.domains import DISCRETE, DOMAINS
 
 T = TypeVar("T")
 SLOT = re.compile(r"\{(\w+)(?::(\w+))?\}")
+THRESHOLD = "> 0.1"
 
 
 class Variable(NamedTuple):
@@ -35,7 +36,7 @@ class Scope:
     indent: int = 1
     plates: tuple[int, ...] = ()  # Their dims.
     rows: str = ""  # The indices of a subsampled plate.
-    batched: tuple[Variable, ...] = ()  # Latents that hold only those rows.
+    batched: tuple[str, ...] = ()  # Latents that hold only those rows.
     scans: int = 0
     xs: list[str] = field(default_factory=list)  # What the innermost one slices.
     in_cond: bool = False
@@ -163,7 +164,7 @@ class Writer:
         """A scalar flag."""
         if self.chance(0.5):
             return self.data("mask", 0)
-        return f"{self.real(0, 0)} > 0.1"
+        return f"{self.real(0, 0)} {THRESHOLD}"
 
     def apply(self, template: str, x: Variable, depth: int = 0) -> str:
         """Fill in the template of an operation."""
