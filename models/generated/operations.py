@@ -1,7 +1,7 @@
 """Code for JAX's ways to index and to loop. `{x}` is the operand.
 
 `{index}` is in range, and `{wild}` may be out of range either way. `{stray}` is seldom
-wild, since we refuse an update that is dropped, and then check nothing else.
+wild: there a jaxpr does not show that the mode was asked for, so we refuse the model.
 """
 
 # These rearrange the first axis, and so stay in the operand's domain.
@@ -38,7 +38,8 @@ PICKS = (
     "{x}[{index:0}]",
     "{x}[{index:0}]",
     "{x}[..., {index:0} - {n}]",
-    "{x}.at[{wild:0}].get(mode='clip')",
+    "{x}.at[{stray:0}].get(mode='clip')",
+    "jnp.take({x}, {wild:0}, axis=0, mode='clip')",
     "{x}.at[{wild:0}].get(mode='fill', fill_value={fill})",
     "lax.dynamic_index_in_dim({x}, {index:0}, keepdims=False)",
 )

@@ -86,7 +86,7 @@ def ring(n: int) -> np.ndarray:
 def pushed(constraint: Any, shape: tuple[int, ...]) -> dist.Distribution:
     """A standard normal, pushed onto a constraint."""
     transform = biject_to(constraint)
-    normal = dist.Normal().expand(transform.inverse_shape(shape))
+    normal = dist.Normal().expand(transform.inverse_shape(shape)).to_event()
     return dist.TransformedDistribution(normal, transform)
 
 
