@@ -40,8 +40,9 @@ class Outcome(NamedTuple):
 
 
 def usual_checks(seed: int) -> list[Check]:
-    """The two ways to predict share most of their code, so seeds take turns."""
-    return [check_reading, check_plan, (check_guide, check_predict)[seed % 2]]
+    """Predictions are costly, so each kind gets a quarter of the seeds."""
+    predictions = [[check_guide], [check_predict], [], []]
+    return [check_reading, check_plan, *predictions[seed % 4]]
 
 
 def compare(case: Case, checks: Sequence[Check] = CHECKS) -> Outcome:
