@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("matplotlib")
 
 from benchmarks.__main__ import main
+from tests.tiers import tiered
 
 PLUGIN = """
 import time
@@ -58,6 +59,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_measures_grades_reports_and_resumes(run, tmp_path):
     first = run("--methods cvi")["cvi"]
     assert (first["status"], first["verdict"]) == ("ok", "exact")
@@ -84,9 +86,12 @@ def test_caps_and_failures_are_recorded(run):
     assert "ZeroDivisionError" in run("--methods broken")["broken"]["log"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "method", ["nuts", "normal", "full_rank", "laplace", "pathfinder"]
+    "method",
+    tiered(
+        ["nuts", "normal", "full_rank", "laplace", "pathfinder"],
+        slow=["nuts", "normal"],
+    ),
 )
 def test_each_peer_fits_a_gaussian_and_is_timed_compiled(run, method):
     if method == "pathfinder":

@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 from scipy import special, stats
 
 import cvi
+from tests.tiers import slow
 
 KEY = jax.random.key(0)
 X = np.array([-1.5, -0.5, 0.5, 2.0])
@@ -201,10 +202,10 @@ def test_python_control_flow():
     ("likelihood", "message"),
     [
         (lambda b: dist.Normal(0, -jnp.exp(b)), "scale of its Normal"),
-        (lambda b: dist.Normal(jnp.log(-1 - b**2)), "loc of its Normal"),
+        slow(lambda b: dist.Normal(jnp.log(-1 - b**2)), "loc of its Normal"),
         (lambda b: dist.Normal(b * np.array([1, 1, np.inf, 1])), "data.*infinity"),
-        (lambda b: dist.Uniform(-1, -jnp.tanh(b**2)), "support"),
-        (lambda b: dist.Normal(jnp.sqrt(b - b)), "gradient"),
+        slow(lambda b: dist.Uniform(-1, -jnp.tanh(b**2)), "support"),
+        slow(lambda b: dist.Normal(jnp.sqrt(b - b)), "gradient"),
     ],
 )
 def test_no_finite_start(likelihood, message):
