@@ -7,6 +7,13 @@ import sys
 
 from models.generated.sweep import report, sweep
 
+# Each program runs once, so optimising it does not pay.
+CHEAPEST = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m models.generated")
@@ -16,8 +23,8 @@ def main() -> int:
         "--fit-every", type=int, default=0, metavar="K", help="fit every K-th model"
     )
     options = parser.parse_args()
-    # Each program runs once, so optimising it does not pay.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("XLA_FLAGS", " ".join(CHEAPEST))
+    gc.freeze()
     gc.set_threshold(50_000)  # The default spends a tenth of the time collecting.
     return report(sweep(options.first, options.count, options.fit_every))
 

@@ -64,6 +64,7 @@ DOMAINS = {
     "low": Domain(uniform(0.1, 0.4), ("(sigmoid({}) / 2)",), 0, "0.2", ("unit",)),
     "inner": Domain(uniform(0.55, 0.95)),
     "high": Domain(uniform(1.1, 3), ("(1 + softplus({}))",), 0, "2.0", ("positive",)),
+    "negative": Domain(uniform(-2, -0.5)),
     "flag": Domain(lambda rng, shape: rng.integers(2, size=shape), fill="0"),
     "label": Domain(lambda rng, shape: rng.integers(12, size=shape), fill="0"),
     "count": Domain(lambda rng, shape: rng.integers(3, size=shape), fill="1"),

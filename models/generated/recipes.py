@@ -141,6 +141,11 @@ VARIANTS = (
     Recipe("dist.DiscreteUniform(1, 3)", "few"),
     Recipe("dist.Poisson({positive}, is_sparse=True)", "count", 0, False),
     Recipe("dist.Uniform(0, {high})", "inner"),
+    Recipe(
+        "dist.TransformedDistribution({gamma}, "
+        "transforms.AffineTransform({high}, {negative}, constraints.positive))",
+        "inner",
+    ),
     Recipe("dist.Uniform(0, 1)", "unit"),
     Recipe("dist.TruncatedNormal({real}, {positive}, low=0.0)", "positive"),
     Recipe("dist.HurdleNegativeBinomial2({unit}, {positive}, {high})", "count"),

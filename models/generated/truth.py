@@ -83,10 +83,11 @@ def member(support: Any, noise: Array) -> Array:
 
 
 def find_truth(case: Case) -> Truth:
+    """The data stay concrete, as they do under `MCMC` and `SVI.run`."""
     chooser = Chooser(case.seed, twin := Twin(case))
-    model = twin.given(chooser)
+    model, data = twin.given(chooser), jax.device_put(case.data)
 
-    def evaluate(data: Values) -> Truth:
+    def evaluate() -> Truth:
         log_probs, trace = compute_log_probs(model, (), data, {})
 
         def values(kind: str) -> Values:
@@ -101,7 +102,7 @@ def find_truth(case: Case) -> Truth:
         changes = [found.pop(k).sum() for k in list(found) if k.endswith(JACOBIAN)]
         return Truth({}, latents, values("param"), sum(changes), log_probs, found, {})
 
-    truth = run(evaluate, case.data)
+    truth = run(evaluate)
     if not truth.latents:
         raise ValueError("The model has no latent.")
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(truth)):
@@ -111,9 +112,9 @@ def find_truth(case: Case) -> Truth:
 
 def find_inside(case: Case, params: Values, draws: Values) -> Values:
     """Whether each draw of each latent lies in its support, step by step."""
-    twin = Twin(case)
+    twin, data = Twin(case), jax.device_put(case.data)
 
-    def inside(data: Values, draw: Values) -> Values:
+    def inside(draw: Values) -> Values:
         def value_of(site: dict[str, Any]) -> Any:
             if site["type"] == "param":
                 return jax.tree.map(jnp.asarray, params[site["name"]])
@@ -127,4 +128,4 @@ def find_inside(case: Case, params: Values, draws: Values) -> Values:
         trace = handlers.trace(twin.given(value_of)).get_trace(**data)
         return {k: x["value"] for k, x in trace.items() if k.endswith(INSIDE)}
 
-    return run(jax.vmap(inside, (None, 0)), case.data, draws)
+    return run(jax.vmap(inside), draws)
