@@ -14,6 +14,7 @@ from cvi.results.source import Source
 from models.generated.interpreter import run
 from models.generated.subject import Mismatch, Subject, require_all_close
 from models.generated.truth import Values, find_inside
+from models.generated.twin import Twin
 
 STEPS, DRAWS = 3, 20
 
@@ -28,7 +29,20 @@ def point_fit(s: Subject) -> Fit:
 
 
 def new_arguments(s: Subject) -> Values:
-    return s.case.data | dict.fromkeys(s.case.withheld)
+    """The data, less the withheld observations if NumPyro itself can draw those."""
+    arguments = s.case.data | dict.fromkeys(s.case.withheld)
+    if not s.case.withheld:
+        return arguments
+
+    def predict(values: Values) -> Values:
+        model = Twin(s.case).given(lambda site: None)
+        return Predictive(model, values)(jax.random.key(0), **arguments)
+
+    try:
+        jax.eval_shape(predict, {name: x[None] for name, x in s.values.items()})
+    except Exception:
+        return s.case.data
+    return arguments
 
 
 def require_prediction(what: str, draws: Values, wanted: Values) -> None:
@@ -39,7 +53,8 @@ def check_guide(s: Subject) -> None:
     fit, wanted = point_fit(s), s.truth.latents | s.truth.deterministic
     options = {"params": fit.params, "num_samples": 1, "return_sites": list(wanted)}
     predictive = Predictive(s.case.model(), guide=fit.guide, **options)
-    draws = run(lambda: predictive(jax.random.key(0), **new_arguments(s)))
+    arguments = new_arguments(s)
+    draws = run(lambda: predictive(jax.random.key(0), **arguments))
     require_prediction("Predictive's value", draws, wanted)
 
 

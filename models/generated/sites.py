@@ -11,7 +11,6 @@ from models.generated.recipes import PARTS, Recipe
 from models.generated.writer import SLOT, Variable, Writer
 
 WHOLE_ARGUMENT = re.compile(r"x\d+|row\['x\d+'\]")
-NO_SAMPLER = re.compile("Improper|CopulaBeta|TruncatedGamma")  # Or none without TFP.
 
 
 class Written(NamedTuple):
@@ -137,7 +136,7 @@ def observed(w: Writer, recipe: Recipe) -> None:
         value = in_plates(w, w.value(d.domain, batch + d.event), batch, d.event)
     else:
         value = observations(w, d, batch)
-        if WHOLE_ARGUMENT.fullmatch(value) and not NO_SAMPLER.search(d.code):
+        if WHOLE_ARGUMENT.fullmatch(value):
             w.outcomes.append(list(w.arguments)[-1])
     w.emit(f"sample('{name}', {d.code}, obs={value})")
 

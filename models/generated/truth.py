@@ -40,6 +40,7 @@ class Chooser:
     seed: int
     twin: Twin
     free: Values = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     backwards: dict[str, bool] = field(default_factory=dict)
 
     def noise(self, name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, Array]:
@@ -58,6 +59,7 @@ class Chooser:
             return None
         self.backwards[name] = any(step.reverse for step in self.twin.steps)
         shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+        self.shapes[name] = (*(step.length for step in self.twin.steps), *shape)
         support = base = site["fn"].support
         while isinstance(base, constraints.independent):
             base = base.base_constraint
@@ -96,8 +98,8 @@ def find_truth(case: Case) -> Truth:
         latents = {
             k: x for k, x in values("sample").items() if not trace[k]["is_observed"]
         }
-        if missed := latents.keys() - chooser.backwards.keys():
-            raise ValueError(f"NumPyro cannot give {missed} a value.")
+        if {name: x.shape for name, x in latents.items()} != chooser.shapes:
+            raise ValueError("NumPyro's trace does not hold the values it was given.")
         found = values("deterministic")
         changes = [found.pop(k).sum() for k in list(found) if k.endswith(JACOBIAN)]
         return Truth({}, latents, values("param"), sum(changes), log_probs, found, {})

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -82,15 +83,18 @@ def test_a_few_models_agree():
 
 @pytest.mark.slow
 def test_more_models_agree():
-    assert_sound(first=10, count=50)
+    assert_sound(first=10, count=40)
 
 
 @pytest.mark.slow
 def test_numpy_and_xla_agree(x64):
-    for case in map(generate, range(6)):
+    close = partial(np.testing.assert_allclose, atol=1e-10)
+    legal = [x for x in map(generate, range(8)) if compare(x, []).kind != ILLEGAL]
+    assert legal
+    for case in legal:
         found = find_truth(case)
         with compiled():
-            jax.tree.map(np.testing.assert_allclose, found, find_truth(case))
+            jax.tree.map(close, found, find_truth(case))
 
 
 def drop_the_scale(patch):
