@@ -72,7 +72,9 @@ ARGUMENTS = {
     "CategoricalLogits": Recipe("{real:1}", "label"),
     "CategoricalProbs": Recipe("{simplex}", "label"),
     "CirculantNormal": Recipe(
-        "{real:1}, covariance_rfft={positive:1}[..., : {n} // 2 + 1]", "real", 1
+        "{real:1}, covariance_rfft=jnp.asarray({positive:1})[..., : {n} // 2 + 1]",
+        "real",
+        1,
     ),
     "DirichletMultinomial": Recipe("{positive:1}, 3", "tally", 1),
     "DiscreteUniform": Recipe("0, {total}", "count"),
