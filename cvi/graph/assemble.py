@@ -26,6 +26,7 @@ class Layout:
     factors: dict[str, tuple] = field(default_factory=dict)
     limits: dict[str, list[Limit]] = field(default_factory=dict)
     order: dict[str, str] = field(default_factory=dict)
+    scanned: dict[str, bool] = field(default_factory=dict)
     subsamples: dict[str, int] = field(default_factory=dict)
     bounded_in_scan: bool = False
 
@@ -36,16 +37,14 @@ def outputs(trace: Trace, layout: Layout) -> dict[str, Any]:
         key: {} for key in ("factors", "limits", "supports", "deterministic")
     }
     for name, site in trace.items():
-        layout.order[name] = site["type"]
+        layout.order[name], layout.scanned[name] = site["type"], bool(site["scans"])
         if site["type"] == "deterministic":
             found["deterministic"][name] = jax.tree.map(jnp.asarray, site["value"])
         elif site["type"] == "param":
-            refuse_scanned_param(site)
             found["supports"][name] = site["kwargs"].get("constraint", constraints.real)
         elif site["type"] == "sample":
             if is_latent(site):
-                support = sites.as_executed(site, sites.support_of(site))
-                found["supports"][name] = support
+                support = found["supports"][name] = sites.substituted_support(site)
                 layout.latents[name] = sites.form(site)
                 if site["scans"] and jax.tree.leaves(support):
                     layout.bounded_in_scan = True
@@ -70,14 +69,6 @@ def note_factor(site: Site, found: dict[str, Any], layout: Layout) -> None:
     )
 
 
-def refuse_scanned_param(site: Site) -> None:
-    if site["scans"]:
-        raise ValueError(
-            f"The param {site['name']!r} is declared inside a scan, where NumPyro "
-            "always uses its initial value. Declare it before the scan."
-        )
-
-
 def random_sites(closed: ClosedJaxpr, results: dict[str, Any]) -> tuple[str, ...]:
     """The sites whose arrays depend on the last input of the jaxpr, its seed."""
     owners = [path[1].key for path, _ in jax.tree.leaves_with_path(results)]
@@ -91,15 +82,13 @@ def random_sites(closed: ClosedJaxpr, results: dict[str, Any]) -> tuple[str, ...
 
 def assemble(
     data: list[Node],
-    unknowns: dict[str, Any],
-    free: dict[str, Node],
-    initial: dict[str, Any],
     found: dict[str, Any],
     layout: Layout,
     seed: Node,
     random: tuple[str, ...],
 ) -> Model:
     supports, unrolled, order = found["supports"], found["unrolled"], layout.order
+    unknowns, free = found["values"], found["free"]
     latents = {
         n: Latent(n, unknowns[n], supports[n], *form, free.get(n), unrolled.get(n))
         for n, form in layout.latents.items()
@@ -113,10 +102,14 @@ def assemble(
         )
         for n, static in layout.factors.items()
     }
+    params = {
+        n: Param(n, unknowns[n], x, supports[n], layout.scanned[n])
+        for n, x in found["initial"].items()
+    }
     return Model(
         tuple(data),
         {name: latents[name] for name in after_bounds(latents)},
-        {n: Param(n, unknowns[n], x, supports[n]) for n, x in initial.items()},
+        params,
         factors,
         {n: found["deterministic"][n] for n in order if order[n] == "deterministic"},
         dict(layout.subsamples),

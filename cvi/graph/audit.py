@@ -9,7 +9,6 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 from numpyro.primitives import Messenger
@@ -20,7 +19,7 @@ from cvi.graph import sites
 from cvi.graph.cost import cost
 from cvi.graph.fingerprint import structure
 from cvi.graph.model import Data, Model, Values
-from cvi.graph.precision import trace
+from cvi.graph.precision import Traced, trace
 from cvi.graph.reader import Reading
 from cvi.graph.running import is_latent, isolated, whole_plates
 
@@ -60,7 +59,7 @@ class Audit:
         return jax.tree.map(lambda node: node.aval, self.model.unknowns)
 
     @cached_property
-    def traced(self) -> tuple[ClosedJaxpr, Any]:
+    def traced(self) -> Traced:
         """NumPyro's side, which is traced anew for every fit."""
 
         def reference(data: Data, values: Values) -> dict[str, tuple]:
@@ -74,7 +73,10 @@ class Audit:
 
     @cached_property
     def program(self) -> Callable[..., dict[str, Sums]]:
-        jaxpr, results = self.traced[0].jaxpr, jax.tree.structure(self.traced[1])
+        jaxpr, results = (
+            self.traced.closed.jaxpr,
+            jax.tree.structure(self.traced.shapes),
+        )
         return compiled(Reference(structure(jaxpr, False), results, jaxpr), self.model)
 
     def arguments(self, values: Values | None = None) -> tuple:
@@ -83,7 +85,7 @@ class Audit:
         typed = jax.tree.map(
             lambda x, aval: np.array(x, aval.dtype), values, self.types
         )
-        return self.reading.data, self.traced[0].consts, typed
+        return self.reading.data, self.traced.closed.consts, typed
 
     def sums(self, draws: Values, params: Values) -> dict[str, Sums]:
         """Sum each site at each of some draws."""

@@ -51,6 +51,8 @@ def derivative(eqn: JaxprEqn) -> Hashable:
     """Reduce a custom rule to the pullback that it gives."""
     try:
         closed = jax.make_jaxpr(partial(pullback, eqn))(*pullback_avals(eqn))
-    except (NotImplementedError, TypeError, ValueError) as error:
-        return type(error)  # It has no derivative, and may never be asked for one.
+    except jax.errors.UnexpectedTracerError:
+        raise  # The rule closes over an argument, which must then be concrete.
+    except Exception as error:
+        return type(error)  # It may never be asked for a derivative in every input.
     return fingerprint(closed, rules=False)

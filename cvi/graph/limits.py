@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import numpy as np
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.transforms import AffineTransform
 
 from cvi.graph.supports import unwrapped
 
@@ -40,6 +42,8 @@ def limits(*distributions: Distribution) -> Iterator[tuple[Limit, Any]]:
             for name, value in declared(fn).items():
                 if is_fixed(constraint := fn.arg_constraints[name]):
                     yield Limit(type(fn).__name__, name, constraint), value
+        for part in filter(is_one_way, public.get("transforms", ())):
+            yield Limit("AffineTransform", "scale", constraints.positive), part.scale
         held = [*public.values(), *(vars(fn).get(name) for name in MIXTURE_PARTS)]
         leaves = jax.tree.leaves(held, is_leaf=is_distribution)
         yield from limits(*filter(is_distribution, leaves))
@@ -50,6 +54,14 @@ MIXTURE_PARTS = (
     "_component_distribution",
     "_component_distributions",
 )
+
+
+def is_one_way(transform: Any) -> bool:
+    """Whether NumPyro takes a scale for positive, as it does any that is traced."""
+    if not isinstance(transform, AffineTransform):
+        return False
+    bounded = unwrapped(transform.domain) is not constraints.real
+    return bounded and isinstance(transform.scale, jax.core.Tracer)
 
 
 def is_distribution(x: Any) -> bool:

@@ -79,6 +79,7 @@ class Param:
     nodes: Any
     initial: Any  # Nodes that depend on the data alone.
     constraint: Any
+    scanned: bool  # If so, NumPyro never substitutes it.
 
 
 @dataclass(frozen=True, eq=False)

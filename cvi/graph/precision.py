@@ -9,15 +9,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from cvi.graph.primitives import bind, contains, pullback, pullback_avals, words
+from cvi.graph.primitives import bind, pullback, pullback_avals, words
 
 WIDER = {
     np.dtype(a): np.dtype(b) for a, b in [("f4", "f8"), ("i4", "i8"), ("c8", "c16")]
@@ -27,14 +27,19 @@ NARROWER = {wide: narrow for narrow, wide in WIDER.items()}
 BITWISE = words("bitcast_convert_type nextafter random_seed shift_right_logical")
 
 
-def trace(function: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
-    """Return a function's jaxpr in the working precision, and its results' shapes."""
+class Traced(NamedTuple):
+    closed: ClosedJaxpr
+    shapes: Any  # Of the results, in their pytree.
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Traced:
+    """Trace a function in the working precision."""
     if not jax.enable_x64.value:
         return jaxpr_of(function, *args)
     try:
         closed, shapes = jaxpr_of(function, *args)
-        if not contains(closed.jaxpr.eqns, "pure_callback"):
-            return closed, shapes
+        if not calls_back(closed.jaxpr):
+            return Traced(closed, shapes)
     except TypeError as error:
         try:
             with jax.enable_x64(False), warnings.catch_warnings(action="ignore"):
@@ -47,9 +52,19 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
     )
 
 
-def jaxpr_of(function: Callable[..., Any], *args: Any) -> tuple[ClosedJaxpr, Any]:
+def calls_back(jaxpr: Jaxpr) -> bool:
+    """Whether Python computes a result; under a `cond`, Equinox only raises errors."""
+    return any(
+        eqn.primitive.name == "pure_callback"
+        or any(map(calls_back, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name != "cond"
+    )
+
+
+def jaxpr_of(function: Callable[..., Any], *args: Any) -> Traced:
     # JAX would answer a function that it has met before from its cache.
-    return jax.make_jaxpr(partial(function), return_shape=True)(*args)
+    return Traced(*jax.make_jaxpr(partial(function), return_shape=True)(*args))
 
 
 def retyped(tree: Any, types: dict[np.dtype, np.dtype]) -> Any:

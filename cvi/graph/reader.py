@@ -1,13 +1,13 @@
 """Trace a NumPyro model abstractly, without running or compiling anything."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import jax.core
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 from numpyro.distributions import biject_to
 
 from cvi.graph import sites
@@ -19,7 +19,7 @@ from cvi.graph.failures import explain_failure, refuse_state
 from cvi.graph.fingerprint import structure
 from cvi.graph.loops import split_control_flow
 from cvi.graph.model import Data, Model
-from cvi.graph.precision import trace
+from cvi.graph.precision import Traced, trace
 from cvi.graph.running import (
     Trace,
     is_latent,
@@ -81,82 +81,95 @@ def read_with(
     leading: Sequence[Any] = (),
 ) -> Reading:
     """Trace twice: for the shapes of the unknowns, then with them as inputs."""
-    arrays, count, layout = [*leading, *arrays], len(leading), Layout()
-    nested: set[str] = set()
-
-    def arguments(data: Data) -> Arguments:
-        return merge(data[count : len(arrays)])
-
-    def call(data: Data, value_of: Callable, seed: Any = 0) -> Trace:
-        handler = plates(*data[:count])
-        layout.subsamples = handler.subsamples
-        return run(model, arguments(data), value_of, handler, seed)
-
-    def discover(data: Data) -> tuple[dict, dict, dict]:
-        found = call(data, placeholder).items()
-        # NumPyro cannot give a latent a value through two scans, so it is left random.
-        nested.update(n for n, s in found if len(s["scans"]) > 1)
-        return (
-            {n: s["value"] for n, s in found if is_latent(s)},
-            {n: s["value"] for n, s in found if s["type"] == "param"},
-            {n: (s["initial"], s["value"]) for n, s in found if s["type"] == "mutable"},
+    reader = Reader(model, [*leading, *arrays], len(leading), merge, plates)
+    first = trace(reader.discover, reader.arrays)
+    if first.shapes["states"]:
+        inputs = [Node(aval) for aval in first.closed.in_avals]
+        refuse_state(nodes_of(first, inputs)[0]["states"])
+    reading = reader.reading(first, chained=())
+    if reader.arrays and (None, None) in reader.layout.latents.values():
+        raise ValueError(
+            "The data may bound a discrete latent, so they must be concrete."
         )
+    chained = self_bounded(reading.build()) if reader.layout.bounded_in_scan else ()
+    return reader.reading(first, chained) if chained else reading
 
-    def everything(data: Data, unknowns: dict, free: dict, seed: Any) -> dict[str, Any]:
+
+@dataclass(frozen=True)
+class Reader:
+    """One way to call a model, with the functions that are traced to read it."""
+
+    model: Callable[..., Any]
+    arrays: list[Any]
+    leading: int  # The arrays that go to `plates`; the rest go to `merge`.
+    merge: Callable[[Any], Arguments]
+    plates: Callable[..., whole_plates]
+    layout: Layout = field(default_factory=Layout)
+    # NumPyro cannot give a site a value through two scans, so these are left random.
+    nested: set[str] = field(default_factory=set)
+
+    def arguments(self, data: Data) -> Arguments:
+        return self.merge(data[self.leading : len(self.arrays)])
+
+    def call(self, data: Data, value_of: Callable, seed: Any = 0) -> Trace:
+        plates = self.plates(*data[: self.leading])
+        self.layout.subsamples = plates.subsamples
+        return run(self.model, self.arguments(data), value_of, plates, seed)
+
+    def discover(self, data: Data) -> dict[str, dict]:
+        """Placeholders for the latents, initial params, and states before and after."""
+        found = self.call(data, placeholder).items()
+        self.nested.update(n for n, s in found if len(s["scans"]) > 1)
+        states = [(n, s) for n, s in found if s["type"] == "mutable"]
+        return {
+            "latents": {n: s["value"] for n, s in found if is_latent(s)},
+            "params": {n: s["value"] for n, s in found if s["type"] == "param"},
+            "states": {n: (s["initial"], s["value"]) for n, s in states},
+        }
+
+    def everything(self, data: Data, values: dict, free: dict, seed: Any) -> dict:
+        """Every site's arrays, and the supports that the `free` values give."""
+
         def value_of(site: Site) -> Any:
-            given = site["type"] != "plate" and site["name"] not in nested
-            return unknowns.get(site["name"]) if given else None
+            given = site["type"] != "plate" and site["name"] not in self.nested
+            return values.get(site["name"]) if given else None
 
         def unroll(site: Site) -> Any:
             if not is_latent(site) or site["name"] not in free:
                 return value_of(site)
             return biject_to(site["fn"].support)(free[site["name"]][this_step(site)])
 
-        found, again = outputs(call(data, value_of, seed), layout), {}
-        if free:
-            again = call(data, unroll, seed)
-        supports = {
-            n: sites.as_executed(again[n], sites.support_of(again[n])) for n in free
+        found = outputs(self.call(data, value_of, seed), self.layout)
+        again = self.call(data, unroll, seed) if free else {}
+        return found | {
+            "unrolled": {n: sites.substituted_support(again[n]) for n in free}
         }
-        return found | {"unrolled": supports}
 
-    first, shapes = trace(discover, arrays)
-    latents, params, states = shapes
-    if states:
-        refuse_state(as_tree(first, shapes, [Node(x) for x in first.in_avals], [])[2])
-
-    def reading(chained: Collection[str]) -> Reading:
+    def reading(self, first: Traced, chained: Collection[str]) -> Reading:
+        """Trace again; `chained` names the latents that bound themselves."""
+        latents, params = first.shapes["latents"], first.shapes["params"]
         free = {
-            name: jax.ShapeDtypeStruct(layout.latents[name][0], latents[name].dtype)
-            for name in chained
+            n: jax.ShapeDtypeStruct(self.layout.latents[n][0], latents[n].dtype)
+            for n in chained
         }
-        second, results = trace(everything, arrays, latents | params, free, SEED)
-        closed = (second, first) if params else (second,)
+        second = trace(self.everything, self.arrays, latents | params, free, SEED)
+        closed = [second.closed, first.closed] if params else [second.closed]
+        data = [*self.arrays, *(const for jaxpr in closed for const in jaxpr.consts)]
+        jaxprs = tuple(structure(x.jaxpr) for x in closed)
+        key = jax.tree.structure(second.shapes), repr(self.layout), jaxprs
+        build = partial(self.build, first, second, free)
+        return Reading(data, key, build, self.model, self.arguments)
 
-        def build() -> Model:
-            data = [Node(aval) for aval in second.in_avals[: len(arrays)]]
-            nodes = [unknowns(latents | params), unknowns(free)]
-            seed = Node(second.in_avals[-1], constant=SEED)
-            inputs = [*data, *jax.tree.leaves(nodes), seed]
-            found = as_tree(second, results, inputs, captured := [])
-            initial = as_tree(first, shapes, data, captured)[1] if params else {}
-            random = random_sites(second, results)
-            return assemble(
-                data + captured, *nodes, initial, found, layout, seed, random
-            )
-
-        tree, jaxprs = jax.tree.structure(results), [x.jaxpr for x in closed]
-        key = (tree, repr(layout), tuple(map(structure, jaxprs)))
-        data = [*arrays, *(const for jaxpr in closed for const in jaxpr.consts)]
-        return Reading(data, key, build, model, arguments)
-
-    plain = reading(())
-    if arrays and (None, None) in layout.latents.values():
-        raise ValueError(
-            "The data may bound a discrete latent, so they must be concrete."
-        )
-    chained = self_bounded(plain.build()) if layout.bounded_in_scan else ()
-    return reading(chained) if chained else plain
+    def build(self, first: Traced, second: Traced, free: dict) -> Model:
+        avals, params = second.closed.in_avals, first.shapes["params"]
+        data = [Node(aval) for aval in avals[: len(self.arrays)]]
+        values, free = unknowns(first.shapes["latents"] | params), unknowns(free)
+        seed = Node(avals[-1], constant=SEED)
+        found, captured = nodes_of(second, jax.tree.leaves((data, values, free, seed)))
+        initial, more = nodes_of(first, data) if params else ({"params": {}}, [])
+        found |= {"values": values, "free": free, "initial": initial["params"]}
+        random = random_sites(*second)
+        return assemble(data + captured + more, found, self.layout, seed, random)
 
 
 def unknowns(shapes: dict[str, Any]) -> dict[str, Any]:
@@ -168,12 +181,8 @@ def unknowns(shapes: dict[str, Any]) -> dict[str, Any]:
     return jax.tree.map_with_path(node, shapes)
 
 
-def as_tree(
-    closed: ClosedJaxpr, shapes: Any, inputs: list[Node], captured: list[Node]
-) -> Any:
-    """Splice a jaxpr; the arrays that it captures become inputs, in `captured`."""
-    own = [Node(var.aval) for var in closed.jaxpr.constvars]
-    captured += own
-    return jax.tree.structure(shapes).unflatten(
-        splice(closed, inputs, own, split_control_flow)
-    )
+def nodes_of(traced: Traced, inputs: list[Node]) -> tuple[Any, list[Node]]:
+    """A traced function's results, and further inputs for the arrays it captures."""
+    captured = [Node(var.aval) for var in traced.closed.jaxpr.constvars]
+    results = splice(traced.closed, inputs, captured, split_control_flow)
+    return jax.tree.structure(traced.shapes).unflatten(results), captured

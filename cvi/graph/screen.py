@@ -33,6 +33,7 @@ def screen(reading: Reading) -> Reading:
     ]
     key, model = reading.fingerprint, built(reading.fingerprint, reading.build)
     refuse_noise(model)
+    warn_of_params(model)
     warn_of_keys(model)
     warn_of_loops(model)
     check_values(model, views)
@@ -59,6 +60,16 @@ def refuse_noise(model: Model) -> None:
             "handlers.scope renames from outside a scan or cond. Draw them by "
             "numpyro.sample in plain view, or pass them as data."
         )
+
+
+def warn_of_params(model: Model) -> None:
+    for param in model.params.values():
+        if param.scanned:
+            warnings.warn(
+                f"The param {param.name!r} is declared inside a scan, where NumPyro "
+                "always uses its initial value. To fit it, declare it before the scan.",
+                stacklevel=2,
+            )
 
 
 def warn_of_keys(model: Model) -> None:

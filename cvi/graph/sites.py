@@ -129,6 +129,11 @@ def support_of(site: Site) -> Any:
     return aligned(site, site["fn"].support)
 
 
+def substituted_support(site: Site) -> Any:
+    """A latent's support, lined up with the value that is substituted for it."""
+    return as_executed(site, support_of(site))
+
+
 def as_executed(site: Site, tree: Any) -> Any:
     """Put what a reversed scan has stacked in the order that it is substituted in."""
     axes = [axis for axis, reverse in enumerate(site["scans"]) if reverse]

@@ -149,6 +149,11 @@ def decode(x: Any, arrays: Mapping[str, np.ndarray], types: Mapping[str, type]) 
                     f"This fit uses the family {name}, which is not built in. Pass it "
                     f"as cvi.load(path, model, families=[{name}])."
                 )
+            if tag not in types:
+                raise ValueError(
+                    f"This fit holds a {tag!r}, which this release does not know. "
+                    "Upgrade numpyro-cvi."
+                )
             return types[tag](
                 **{n: decode(v, arrays, types) for n, v in fields.items()}
             )

@@ -13,7 +13,7 @@ from jax import Array
 from cvi.graph.sites import as_executed
 from cvi.guide.posterior import Posterior
 from cvi.results.draws import copies
-from cvi.results.outline import LATENT, OBSERVED, PARAM, named
+from cvi.results.outline import LATENT, OBSERVED, Outline, named
 from cvi.results.predict import LEFT_IN, Call
 from cvi.results.source import Source
 
@@ -44,13 +44,8 @@ class FittedGuide:
             n: call.outline[n] for n in named(call.outline, LATENT) if n in fitted
         }
         # Under a plate's name, these give a model that subsamples all of its rows.
-        plates = dict.fromkeys(plate for x in entries.values() for plate in x.plates)
-        for plate in plates:
-            if trace.get(plate, {}).get("type") == "plate":
-                numpyro.deterministic(plate, jnp.arange(trace[plate]["args"][0]))
-        # A model may index its params by a latent, which NumPy's arrays do not allow.
-        for name in named(call.outline, PARAM):
-            numpyro.deterministic(name, trace[name]["value"])
+        for plate, size in self._plates(entries).items():
+            numpyro.deterministic(plate, jnp.arange(size))
         values = {
             name: as_executed(trace[name], trace[name]["value"]) for name in entries
         }
@@ -62,3 +57,16 @@ class FittedGuide:
             )
             for name, entry in entries.items()
         }
+
+    def _plates(self, entries: Outline) -> dict[str, int]:
+        """The sizes of the plates around some latents."""
+        model, sizes = self._source.model, {}
+        for name, entry in entries.items():
+            for plate in entry.plates:
+                sizes[plate] = entry.shape[entry.dims.index(plate)]
+                if entry.scanned and model and plate in model.subsamples:
+                    raise ValueError(
+                        f"{name!r} lies in a subsampled plate inside a scan, where a "
+                        "guide cannot give NumPyro all rows. Use Fit.predict."
+                    )
+        return sizes

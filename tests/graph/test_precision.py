@@ -1,8 +1,12 @@
 """Models written for float32, and the custom derivatives in them."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
@@ -10,6 +14,7 @@ from scipy import special
 
 from cvi.graph.fingerprint import structure
 from cvi.graph.precision import trace
+from cvi.graph.reader import read
 
 pytestmark = pytest.mark.usefixtures("x64")
 X = np.array([1 / 3, 1 / 7, 1.1])
@@ -141,3 +146,15 @@ def test_functions_that_differ_in_a_custom_rule_alone_are_told_apart(mode):
 
     assert key(1.0) == key(1.0) != key(2.0)
     assert key(np.ones(3)) == key(np.ones(3)) != key(X)
+
+
+def test_a_rule_may_close_over_an_argument_of_the_model():
+    def model(x):
+        times = jax.custom_vjp(lambda w: w * x)
+        times.defvjp(lambda w: (w * x, None), lambda _, g: (g @ x,))
+        numpyro.factor("f", times(numpyro.sample("w", dist.Normal())))
+
+    reading = read(model, (X,), {})
+    graph = reading.build()
+    density = partial(graph.log_density, [graph.factors["f"]], reading.data)
+    assert jax.grad(density)({"w": 1.0})["w"] == pytest.approx(X.sum())

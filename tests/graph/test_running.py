@@ -198,7 +198,7 @@ def test_state_that_the_model_only_reads_is_a_constant():
     assert -potential(model, {"mu": 0.0}, Y) == pytest.approx(stats.norm.logpdf(2))
 
 
-def test_a_param_inside_a_scan_is_refused():
+def test_a_param_inside_a_scan_gets_a_warning():
     def model(y):
         def step(_, y):
             numpyro.sample("y", dist.Normal(numpyro.param("p", 0.0)), obs=y)
@@ -206,8 +206,8 @@ def test_a_param_inside_a_scan_is_refused():
 
         scan(step, None, y)
 
-    with pytest.raises(ValueError, match="'p' is declared inside a scan"):
-        read(model, (Y[0],), {})
+    with pytest.warns(UserWarning, match="'p' is declared inside a scan"):
+        screen(read(model, (Y[0],), {}))
 
 
 def test_another_thread_keeps_its_checks_while_a_model_is_read():

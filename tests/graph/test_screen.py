@@ -28,6 +28,11 @@ def two(loc):
     return dist.Normal(loc, jnp.ones(2))
 
 
+def reflected(scale):
+    affine = dist.transforms.AffineTransform(0.0, scale, dist.constraints.positive)
+    return dist.TransformedDistribution(dist.Gamma(2.0), affine)
+
+
 # A distribution of a latent and a constant; that constant; an observation; the fault.
 INVALID = [
     (lambda z, c: dist.MultivariateNormal(z, scale_tril=c), UPPER, PAIR, "scale_tril"),
@@ -36,6 +41,7 @@ INVALID = [
     (lambda z, c: dist.MultivariateNormal(z, None, c), UPPER, PAIR, "precision_matrix"),
     (lambda z, c: dist.MultivariateStudentT(3, z, c), UPPER, PAIR, "scale_tril"),
     (lambda z, c: dist.Wishart(3 + z**2, c), UPPER, np.eye(2), "scale_matrix"),
+    (lambda z, c: reflected(c), -PAIR, -PAIR, "scale of its AffineTransform"),
     (lambda z, c: dist.Dirichlet(c), -PAIR, np.full(2, 0.5), "concentration"),
     (lambda z, c: dist.OrderedLogistic(z, c), -PAIR, 1, "cutpoints"),
     (lambda z, c: dist.TruncatedNormal(z, c, low=0), -PAIR, PAIR, "scale"),

@@ -4,9 +4,11 @@ import copy
 import os
 import pickle
 import stat
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -126,3 +128,19 @@ def test_params_in_containers_of_their_own_are_saved(tmp_path):
     assert_same_draws(loaded.params, fit.params)
     assert_same_draws(loaded.predict(KEY, X), fit.predict(KEY, X))
     assert_same_draws(pickle.loads(pickle.dumps(fit)).params, fit.params)
+
+
+def trend(year, y=None):
+    w = numpyro.sample("w", dist.Normal(0, 1e9).expand([3]))
+    offset = numpyro.param("offset", Offset(0.0))
+    numpyro.sample("y", dist.Normal(jnp.vander(year, 3) @ w, 0.1), obs=y)
+    numpyro.sample("z", dist.Normal(offset.value), obs=3.0)
+
+
+def test_a_saved_basis_and_saved_leaves_keep_their_meaning():
+    """The fit was to y = (year − 2020)² in the years 2018 to 2022."""
+    fit = cvi.load(Path(__file__).parent / "saved" / "trend.npz", trend)
+    at_2020 = fit.sample(KEY, 4000)["w"] @ [2020**2, 2020, 1]
+    assert at_2020.mean() == pytest.approx(0, abs=0.005)
+    assert at_2020.std() == pytest.approx(0.1 * np.sqrt(17 / 35), 0.05)
+    assert fit.params["offset"].value == pytest.approx(3, abs=0.01)
