@@ -75,7 +75,7 @@ def inspect_step(model, data, mesh):
     with jax.enable_x64(True):
         rng = np.random.default_rng(0)
         route, _ = cvi.CVI(model, mesh=mesh)._read(((), data), rng)
-        program, inputs, *_ = route(True)
+        _, program, inputs, *_ = route(True)
         q = {b.name: b.start(inputs, rng, 0) for b in program.blocks}
         state = program.step.place(init(program.blocks, q))
         arguments = (inputs, state, np.zeros((len(q), 2), np.uint32), 1.0)
