@@ -75,9 +75,7 @@ def interrupts(options: argparse.Namespace) -> None:
         if fresh:
             seconds_to_fit(options)
     print(f"Interrupts: {dict(outcomes)}. A compiled fit takes {compiled:.2f} s.")
-    print(
-        f"The wait is {np.median(waits):.2f} s in the median, {max(waits):.2f} at most."
-    )
+    print(f"The median wait is {np.median(waits):.2f} s; the longest {max(waits):.2f}.")
 
 
 def main() -> None:
@@ -88,9 +86,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     one, two = at_once(options, 1), at_once(options, 2)
-    print(
-        f"One fit takes {one:.1f} s, and two at once {two:.1f} s: {two / one:.2f} times."
-    )
+    print(f"One fit takes {one:.1f} s; two at once {two:.1f} s, {two / one:.2f} times.")
     if options.interrupts:
         interrupts(options)
 

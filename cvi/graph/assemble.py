@@ -57,6 +57,10 @@ def note_factor(site: Site, found: dict[str, Any], layout: Layout) -> None:
     name, fn = site["name"], site["fn"]
     base, mask = sites.unwrap(fn)
     pairs = [] if mask is False else list(limits(base, *site.get("made", ())))
+    if site["scale"] is not None:
+        pairs.append(
+            (Limit("handler", "scale", constraints.nonnegative), site["scale"])
+        )
     layout.limits[name] = [limit for limit, _ in pairs]
     found["limits"][name] = [value for _, value in pairs]
     found["factors"][name] = sites.density(site, site["value"])

@@ -19,9 +19,10 @@ from cvi.graph import sites
 from cvi.graph.cost import cost
 from cvi.graph.fingerprint import structure
 from cvi.graph.model import Data, Model, Values
-from cvi.graph.precision import Traced, trace
+from cvi.graph.precision import trace
 from cvi.graph.reader import Reading
 from cvi.graph.running import is_latent, isolated, whole_plates
+from cvi.graph.widening import Traced
 
 # Two sums agree within these nats, plus these shares of the sum of their terms' sizes.
 # A gap that is the same at every draw is allowed the rounding of float32 constants.
@@ -116,11 +117,11 @@ class Audit:
 
 
 class as_arrays(Messenger):
-    """Make arrays of observations, such as pandas columns, for `log_prob`."""
+    """Give `log_prob` its observations as arrays of the working precision."""
 
     def process_message(self, msg: sites.Site) -> None:
         if msg["type"] == "sample" and msg["is_observed"]:
-            msg["value"] = jnp.asarray(msg["value"])
+            msg["value"] = sites.widen(msg["value"])
 
 
 def is_inside(site: sites.Site) -> Any:

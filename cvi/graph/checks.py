@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpyro.distributions import Unit
 
 from cvi.graph import host
 from cvi.graph.expression import Node
+from cvi.graph.limits import Limit
 from cvi.graph.model import Data, Factor, Model
 from cvi.graph.sites import has_own_check
 
@@ -63,7 +66,8 @@ def tests_of(factor: Factor) -> Iterator[tuple[Node, Any, str]]:
             complaint = (
                 f"{limit} is out of range ({{}}). It must satisfy {limit.constraint}"
             )
-            yield node, limit.allows, complaint
+            guarded = factor.kind is Unit and not limit.constraint.event_dim
+            yield node, partial(anywhere, limit) if guarded else limit.allows, complaint
     if not factor.in_support.unknowns:
         yield (
             factor.in_support,
@@ -71,6 +75,11 @@ def tests_of(factor: Factor) -> Iterator[tuple[Node, Any, str]]:
             f"an observation lies outside the support of {kind} ({{}}). Correct the "
             "data, or choose a distribution that allows it",
         )
+
+
+def anywhere(limit: Limit, x: np.ndarray) -> np.ndarray:
+    """A `factor` may guard some of its rows by `where`, but hardly all."""
+    return np.full(x.shape, limit.allows(x).any())
 
 
 def first(bad: np.ndarray, array: np.ndarray, by_vector: bool) -> str:

@@ -25,7 +25,7 @@ CAUSES = {
     "nan data": "the data that its parameters are computed from contain NaN or "
     "infinity. Drop, impute or mask those rows",
     "density": "its log density is not finite, because {parameter} is out of range. "
-    "Constrain the latents that it is computed from",
+    "Correct it, or constrain the latents that it is computed from",
     "gradient": "its log density is finite but its gradient is NaN or infinite. A "
     "common cause is sqrt, log or a division in the unused branch of jnp.where: make "
     "the argument safe too, as in jnp.sqrt(jnp.where(x > 0, x, 1.0))",

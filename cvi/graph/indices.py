@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import jax
@@ -9,23 +10,23 @@ import numpy as np
 
 from cvi.graph import host
 from cvi.graph.diagnose import points
-from cvi.graph.expression import Equation, Node, ancestry
+from cvi.graph.expression import Equation, Node, ancestry, computes
 from cvi.graph.lookups import Lookup, lookups, variants
 from cvi.graph.model import Data, Model
 
 INT32 = np.iinfo(np.int32)
-MISSING = (
-    "Site {site!r} takes the label -1 in {argument} for the last entry of an axis. If "
-    "it marks a missing label, as it does in pandas, drop or mask those rows. If it "
-    "means the last entry, count that from 0."
+NEGATIVE = (
+    "Site {!r} takes the index {} from {}, and JAX counts it from the end of the axis. "
+    "If it marks a missing label, as -1 does in pandas, drop or mask those rows. If "
+    "it is meant, count it from 0."
 )
 
 
 def check_indices(model: Model, data: Data, arguments: Mapping[str, Any]) -> None:
     """Refuse an index that is out of range, unless it is clipped, filled or masked.
 
-    Indices may depend on the data, and on discrete latents in their last state. A label
-    of −1 gets a warning, which names it among the model's `arguments`.
+    Indices may depend on the data, and on discrete latents in their last state. Labels
+    that give a negative one get a warning, by their name among the `arguments`.
     """
     last = {
         name: np.full(x.shape, x.num_states - 1, x.node.aval.dtype)
@@ -45,12 +46,11 @@ def check_indices(model: Model, data: Data, arguments: Mapping[str, Any]) -> Non
         raise ValueError(out_of_range(site, x.indices, index, x.size))
     for node, array in labels.items():
         users = [x for x in found if node in sources(x)]
-        if array.min() == -1 and (argument := name_of(array, arguments, model)):
-            for _, site, _ in strays(model, data, last, users, unwound(users, known)):
-                warnings.warn(
-                    MISSING.format(site=site, argument=argument), stacklevel=2
-                )
-                break
+        shifted = computes([x.indices for x in users], "sub")
+        if (array.min() < 0 or shifted) and (name := name_of(array, arguments, model)):
+            wrapped = strays(model, data, last, users, unwound(users, known))
+            for _, site, index in islice(wrapped, 1):
+                warnings.warn(NEGATIVE.format(site, index, name), stacklevel=2)
 
 
 def sources(x: Lookup) -> set[Node]:

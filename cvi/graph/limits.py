@@ -11,6 +11,8 @@ from numpyro.distributions.transforms import AffineTransform
 
 from cvi.graph.supports import unwrapped
 
+ROUNDING = 1e-3  # Relative; what inverting a matrix in float32 may leave.
+
 
 class Limit(NamedTuple):
     kind: str
@@ -23,12 +25,15 @@ class Limit(NamedTuple):
         return unwrapped(self.constraint) is not constraints.real
 
     def allows(self, x: np.ndarray) -> np.ndarray:
-        """Check a value on the host, as NumPyro would."""
-        if self.constraint is not constraints.positive_definite:
-            return np.asarray(self.constraint(x))
-        # Rounding may push a kernel's least eigenvalue just below zero. Its Cholesky
-        # factor, which is checked too, shows whether it is definite enough.
-        return np.asarray(np.isclose(x, x.mT).all((-2, -1)))
+        """Check a value on the host, as NumPyro would but for rounding."""
+        if self.constraint is constraints.positive_definite:
+            # Its Cholesky factor, which is checked too, shows whether it is definite.
+            sd = np.sqrt(np.abs(np.diagonal(x, 0, -2, -1)))[..., None]
+            return np.asarray((np.abs(x - x.mT) <= ROUNDING * sd * sd.mT).all((-2, -1)))
+        if self.constraint is constraints.lower_cholesky:
+            noise = np.abs(x) <= ROUNDING * np.abs(x).max(-1, keepdims=True)
+            x = np.where(np.triu(noise, 1), 0, x)
+        return np.asarray(self.constraint(x))
 
     def __str__(self) -> str:
         return f"the {self.parameter} of its {self.kind}"

@@ -7,29 +7,20 @@ runs it, and every equation is widened.
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from cvi.graph.primitives import bind, pullback, pullback_avals, words
+from cvi.graph.primitives import (
+    CUSTOM_DERIVATIVES,
+    nested,
+)
+from cvi.graph.widening import NARROWER, Traced, jaxpr_of, retyped, run
 
-WIDER = {
-    np.dtype(a): np.dtype(b) for a, b in [("f4", "f8"), ("i4", "i8"), ("c8", "c16")]
-}
-NARROWER = {wide: narrow for narrow, wide in WIDER.items()}
-# These mean something else on wider operands.
-BITWISE = words("bitcast_convert_type nextafter random_seed shift_right_logical")
-
-
-class Traced(NamedTuple):
-    closed: ClosedJaxpr
-    shapes: Any  # Of the results, in their pytree.
+ROUNDED = 2**24, 2**64  # From where float32 skips integers, to beyond any timestamp.
 
 
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
@@ -37,157 +28,66 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     if not jax.enable_x64.value:
         return jaxpr_of(function, *args)
     try:
-        closed, shapes = jaxpr_of(function, *args)
-        if not calls_back(closed.jaxpr):
-            return Traced(closed, shapes)
+        traced = jaxpr_of(function, *args)
     except TypeError as error:
-        try:
-            with jax.enable_x64(False), warnings.catch_warnings(action="ignore"):
-                closed, shapes = jaxpr_of(function, *retyped(args, NARROWER))
-        except Exception:
-            raise error from None
-    tree = jax.tree.structure(shapes)
-    return jaxpr_of(
-        lambda *xs: tree.unflatten(run(closed, *jax.tree.leaves(xs))), *args
-    )
+        if not (traced := in_float32(function, *args)):
+            raise
+        refuse_rounded(traced.closed, error)
+        return widen(traced, *args)
+    mixed = any(map(narrows, nested(traced.closed.jaxpr.eqns)))
+    if mixed and (narrow := in_float32(function, *args)):
+        refuse_rounded(narrow.closed, "A custom derivative returns float32.")
+        return widen(narrow, *args)
+    return widen(traced, *args) if calls_back(traced.closed.jaxpr) else traced
 
 
-def calls_back(jaxpr: Jaxpr) -> bool:
-    """Whether Python computes a result; under a `cond`, Equinox only raises errors."""
-    return any(
-        eqn.primitive.name == "pure_callback"
-        or any(map(calls_back, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-        if eqn.primitive.name != "cond"
-    )
+def in_float32(function: Callable[..., Any], *args: Any) -> Traced | None:
+    quietly = warnings.catch_warnings(action="ignore")
+    with suppress(Exception), jax.enable_x64(False), quietly:
+        return jaxpr_of(function, *retyped(args, NARROWER))
+    return None
 
 
-def jaxpr_of(function: Callable[..., Any], *args: Any) -> Traced:
-    # JAX would answer a function that it has met before from its cache.
-    return Traced(*jax.make_jaxpr(partial(function), return_shape=True)(*args))
+def widen(traced: Traced, *args: Any) -> Traced:
+    def function(*xs: Any) -> Any:
+        results = run(traced.closed, *jax.tree.leaves(xs))
+        return jax.tree.structure(traced.shapes).unflatten(results)
+
+    return jaxpr_of(function, *args)
 
 
-def retyped(tree: Any, types: dict[np.dtype, np.dtype]) -> Any:
-    """The shapes of some arrays, in other types."""
-
-    def shape(x: Any) -> jax.ShapeDtypeStruct:
-        x = x if hasattr(x, "dtype") else np.asarray(x)
-        return jax.ShapeDtypeStruct(x.shape, types.get(x.dtype, x.dtype))
-
-    return jax.tree.map(shape, tree)
+def has_float32(variables: Sequence[Any]) -> bool:
+    return any(var.aval.dtype == np.float32 for var in variables)
 
 
-def wide(x: Any) -> Any:
-    if isinstance(x, jax.Array):
-        return lax.convert_element_type(x, WIDER[x.dtype]) if x.dtype in WIDER else x
-    x = np.asarray(x)
-    return np.array(x, WIDER.get(x.dtype, x.dtype))
+def narrows(eqn: JaxprEqn) -> bool:
+    """Whether a custom rule, which is traced later, would mix the two precisions."""
+    custom = eqn.primitive.name in CUSTOM_DERIVATIVES and has_float32(eqn.outvars)
+    return custom and any(getattr(x.aval, "dtype", None) == "f8" for x in eqn.invars)
 
 
-def run(closed: ClosedJaxpr, *args: Any) -> list[Any]:
-    """Evaluate a jaxpr with every 32-bit number in it made 64."""
-    jaxpr = closed.jaxpr
-    given = map(wide, [*closed.consts, *args])
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-
-    def read(atom: Any) -> Any:
-        return wide(atom.val) if isinstance(atom, Literal) else values[atom]
-
+def calls_back(jaxpr: Jaxpr, in_branch: bool = False) -> bool:
+    """Whether Python computes a result; in a branch, Equinox only raises errors."""
     for eqn in jaxpr.eqns:
-        results = RULES.get(eqn.primitive.name, plain)(eqn, *map(read, eqn.invars))
-        values.update(zip(eqn.outvars, map(wide, results), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+        name, inner = eqn.primitive.name, jaxprs_in_params(eqn.params)
+        if name == "pure_callback" and (not in_branch or has_float32(eqn.outvars)):
+            return True
+        if any(calls_back(x, in_branch or name == "cond") for x in inner):
+            return True
+    return False
 
 
-def plain(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
-    """Apply an equation with the types and the jaxprs among its parameters widened."""
-    return bind(eqn.replace(params=jax.tree.map(widened, eqn.params)), *args)
-
-
-def widened(x: Any) -> Any:
-    if isinstance(x, ClosedJaxpr):
-        return jax.make_jaxpr(partial(run, x))(*retyped(x.in_avals, WIDER))
-    if isinstance(x, Jaxpr):
-        return widened(ClosedJaxpr(x, ())).jaxpr
-    return WIDER.get(x, x) if isinstance(x, np.dtype) else x
-
-
-def as_written(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
-    """Apply an equation in its own types."""
-    avals: list[Any] = [var.aval for var in eqn.invars]
-    return bind(eqn, *map(lax.convert_element_type, args, [x.dtype for x in avals]))
-
-
-def rule(function: Callable[..., Any], avals: Any, *args: Any) -> Any:
-    """Trace a derivative rule in the precision of `avals`, and run it wide."""
-    with jax.enable_x64(any(x.dtype in NARROWER for x in jax.tree.leaves(avals))):
-        closed, shapes = jaxpr_of(function, *avals)
-    return jax.tree.structure(shapes).unflatten(run(closed, *jax.tree.leaves(args)))
-
-
-def with_jvp(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
-    avals = [var.aval for var in eqn.invars]
-    both = avals, [aval.to_tangent_aval() for aval in avals]
-    function = jax.custom_jvp(partial(run, eqn.params["call_jaxpr"]))
-    function.defjvp(partial(rule, partial(jax.jvp, partial(bind, eqn)), both))
-    return function(*args)
-
-
-def with_vjp(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
-    function = jax.custom_vjp(partial(run, eqn.params["call_jaxpr"]))
-    backward = partial(rule, partial(pullback, eqn), pullback_avals(eqn))
-    function.defvjp(lambda *x: (function(*x), x), backward)
-    return function(*args)
-
-
-@dataclass(frozen=True)
-class Callback:
-    """A user's callback, in the types that it declares, on whichever thread XLA picks.
-
-    Only the caller's thread is in float64, so 64-bit numbers cross as pairs of words.
-    """
-
-    function: Callable[..., Sequence[Any]]
-    takes: tuple[np.dtype, ...]
-    gives: tuple[np.dtype, ...]
-
-    def __call__(self, *words: Any) -> list[np.ndarray]:
-        args = [
-            np.ascontiguousarray(x).view(dtype)[..., 0] if is_long(dtype) else x
-            for x, dtype in zip(words, self.takes, strict=True)
-        ]
-        with jax.enable_x64(any(map(is_long, self.takes + self.gives))):
-            found = map(np.array, self.function(*map(jnp.asarray, args)), self.gives)
-        return [x[..., None].view(np.uint32) if is_long(x.dtype) else x for x in found]
-
-
-def is_long(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 8 and dtype.kind != "c"
-
-
-def call_back(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
-    def to_words(x: Any) -> Any:
-        return lax.bitcast_convert_type(x, np.uint32) if is_long(x.dtype) else x
-
-    results = list(eqn.params["result_avals"])
-    gives = tuple(x.dtype for x in results)
-    types = {} if any(dtype in NARROWER for dtype in gives) else NARROWER
-    takes = tuple(types.get(x.dtype, x.dtype) for x in args)
-    words = jax.pure_callback(
-        Callback(eqn.params["callback"], takes, gives),
-        [jax.eval_shape(to_words, x) for x in results],
-        *map(to_words, map(lax.convert_element_type, args, takes)),
-        vmap_method=eqn.params["vmap_method"] or "sequential",
-    )
-    return [
-        lax.bitcast_convert_type(x, dtype) if is_long(dtype) else x
-        for x, dtype in zip(words, gives, strict=True)
-    ]
-
-
-RULES: dict[str, Callable[..., Sequence[Any]]] = {
-    **dict.fromkeys(BITWISE, as_written),
-    "custom_jvp_call": with_jvp,
-    "custom_vjp_call": with_vjp,
-    "pure_callback": call_back,
-}
+def refuse_rounded(closed: ClosedJaxpr, cause: Any) -> None:
+    """Refuse an offset that float32 has rounded, since the data keep their digits."""
+    captured = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    for eqn in nested(closed.jaxpr.eqns):
+        for x in eqn.invars if eqn.primitive.name in ("add", "sub") else ():
+            value = x.val if isinstance(x, Literal) else captured.get(x)
+            if value is not None and has_float32([x]):
+                size = np.abs(np.asarray(value))
+                if np.any((size > ROUNDED[0]) & (size < ROUNDED[1])):
+                    raise ValueError(
+                        "The model can only be traced in float32, which rounds its "
+                        f"constant {size.max():.9g}. Pass that constant as an "
+                        f"argument, or remove the 32-bit type behind this: {cause}"
+                    )

@@ -19,7 +19,7 @@ from cvi.graph.failures import explain_failure, refuse_state
 from cvi.graph.fingerprint import structure
 from cvi.graph.loops import split_control_flow
 from cvi.graph.model import Data, Model
-from cvi.graph.precision import Traced, trace
+from cvi.graph.precision import trace
 from cvi.graph.running import (
     Trace,
     is_latent,
@@ -29,6 +29,7 @@ from cvi.graph.running import (
     whole_plates,
 )
 from cvi.graph.sites import Site
+from cvi.graph.widening import Traced
 
 SEED = np.uint32(0)
 

@@ -24,7 +24,7 @@ from cvi.graph.reader import read
 from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.feed import Feed, local_entropy
-from cvi.infer.minibatch import Choices, choose_route
+from cvi.infer.minibatch import choose_route
 from cvi.infer.optimizer import Natural
 from cvi.infer.program import Program, lookup
 from cvi.messages.batching import batch_size, batched
@@ -60,8 +60,8 @@ class AutoCVI(AutoGuide):
 
     def __reduce__(self) -> tuple:
         """A plan cannot be pickled, so the copy plans again from `SVI.init`'s data."""
-        model = cloudpickle.dumps(self.model)  # It may be a closure.
-        return replanned, (model, self.prefix, self._choices, self._origin)
+        state = self.model, self.prefix, self._choices, self._origin
+        return replanned, (cloudpickle.dumps(state),)  # Closures too.
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         natural: Any = numpyro.param(self._name, partial(self._start, args, kwargs))
@@ -238,11 +238,9 @@ class AutoCVI(AutoGuide):
         )
 
 
-def replanned(model: bytes, prefix: str, choices: Choices, origin: Any) -> AutoCVI:
-    families, blocks = choices
-    guide = AutoCVI(
-        cloudpickle.loads(model), prefix=prefix, families=families, blocks=blocks
-    )
+def replanned(state: bytes) -> AutoCVI:
+    model, prefix, (families, blocks), origin = cloudpickle.loads(state)
+    guide = AutoCVI(model, prefix=prefix, families=families, blocks=blocks)
     if origin:
         guide._origin = arguments, rng, x64 = origin
         with jax.enable_x64(x64):

@@ -9,6 +9,7 @@ import numpy as np
 
 from cvi.devices.sharded import fetch
 from cvi.engine.assess_blocks import assess
+from cvi.engine.edges import field_edge
 from cvi.engine.reweight import MAX_ROUNDS, Sample
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.engine.scout import plateaus
@@ -59,7 +60,8 @@ class Ending:
             sample = reweight(self.program, search, check)
             particles, item = joint.conclude(sample)
             parts.append(particles)
-            evidence.append(replace(item, undefined=find_undefined(sample)))
+            undefined = find_undefined(sample) or field_edge(sample)
+            evidence.append(replace(item, undefined=undefined))
             improper = improper or plateaus(sample)
         return self.fit(parts, sample, course(plan, search, improper), evidence)
 

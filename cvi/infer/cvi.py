@@ -204,8 +204,8 @@ class CVI:
 
 
 NO_START = (
-    "No start gave {} a finite ELBO and gradient. Check that the priors are proper and "
-    "that the model's density is finite where they put their mass."
+    "No start gave {} a finite ELBO and gradient. Check that the priors are proper, "
+    "and that the model's density does not overflow to NaN where they put their mass."
 )
 
 

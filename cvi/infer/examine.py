@@ -61,7 +61,7 @@ def locate(
     evidence: Evidence, audit: Audit, posterior: Posterior, rng: np.random.Generator
 ) -> Evidence:
     """Name the sites whose density is NaN, if the evidence has found such a place."""
-    if not (found := evidence.undefined):
+    if not (found := evidence.undefined) or found.sites:
         return evidence
     draws = posterior.sample(rng, 1) | {
         name: x[None] for name, x in found.point.items()

@@ -13,7 +13,7 @@ from jax import Array
 from cvi.graph.sites import as_executed
 from cvi.guide.posterior import Posterior
 from cvi.results.draws import copies
-from cvi.results.outline import LATENT, OBSERVED, Outline, named
+from cvi.results.outline import LATENT, OBSERVED, PARAM, Outline, named
 from cvi.results.predict import LEFT_IN, Call
 from cvi.results.source import Source
 
@@ -46,6 +46,9 @@ class FittedGuide:
         # Under a plate's name, these give a model that subsamples all of its rows.
         for plate, size in self._plates(entries).items():
             numpyro.deterministic(plate, jnp.arange(size))
+        # `Predictive` hands these on as JAX arrays, which a latent can index.
+        for name in named(call.outline, PARAM):
+            numpyro.deterministic(name, trace[name]["value"])
         values = {
             name: as_executed(trace[name], trace[name]["value"]) for name in entries
         }

@@ -52,8 +52,8 @@ class Source:
 
     def __reduce__(self) -> tuple:
         """A graph cannot be pickled, so the copy reads the model again."""
-        function = cloudpickle.dumps(self.function)  # It may be a closure.
-        return reread, (function, self.arguments, self._record, self.signature)
+        call = cloudpickle.dumps((self.function, self.arguments))  # Closures too.
+        return reread, (call, self._record, self.signature)
 
     @property
     def record(self) -> Record:
@@ -108,12 +108,11 @@ class Source:
 
 
 def reread(
-    pickled: bytes,
-    arguments: Arguments | None,
+    call: bytes,
     record: Record | None,
     signature: Signature | None,
 ) -> Source:
-    function, model, data = cloudpickle.loads(pickled), None, []
+    (function, arguments), model, data = cloudpickle.loads(call), None, []
     if arguments is not None:
         with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
             reading = screen(read(function, *arguments))

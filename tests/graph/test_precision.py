@@ -49,7 +49,7 @@ def erf(dtype):
     def slope(x):
         return 2 / np.sqrt(np.pi) * np.exp(-(x**2))
 
-    function.defjvp(lambda x, dx: (function(*x), call(slope, *x).astype(dtype) * dx[0]))
+    function.defjvp(lambda x, dx: (function(*x), call(slope, *x) * dx[0]))
     return function
 
 
@@ -103,6 +103,12 @@ CASES = {
         5,
     ),
     "a float32 callback": (lambda x: erf(jnp.float32)(x.astype("f4")).sum(), *ERF, 6),
+    "a float32 callback of float64": (lambda x: erf("f4")(x).sum(), *ERF, 6),
+    "a float32 callback in a cond": (
+        lambda x: lax.cond(x[0] > 0, erf("f4"), narrow, x.astype("f4")).sum(),
+        *ERF,
+        6,
+    ),
     "a callback of either": (lambda x: erf(None)(x).sum(), *ERF, 14),
 }
 
@@ -126,6 +132,11 @@ def test_a_widened_function_draws_its_authors_numbers():
         truth = jax.jit(function)(X.copy())
     found = jax.jit(jax.extend.core.jaxpr_as_fun(trace(function, X)[0]))(X)[0]
     np.testing.assert_allclose(found, truth, 1e-5)
+
+
+def test_an_offset_that_float32_would_round_is_refused():
+    with pytest.raises(ValueError, match=r"rounds its constant 1\.7e\+09.*carry"):
+        trace(lambda t: total(t - 1_700_000_060.0), X)
 
 
 def test_an_error_in_both_precisions_is_raised_as_it_is():

@@ -102,6 +102,28 @@ def test_a_masked_row_of_a_mixture_may_hold_an_invalid_constant():
         screened(model, scale, np.array([True, False, True]))
 
 
+def test_rounding_and_guarded_rows_break_no_constraint():
+    def model(precision, root, scale):
+        z = numpyro.sample("z", dist.MultivariateNormal(0, None, precision))
+        numpyro.sample("x", dist.MultivariateNormal(z, scale_tril=root))
+        numpyro.factor("y", jnp.where(scale > 0, dist.Normal(0, scale).log_prob(z), 0))
+
+    noise = 1e-6 * np.triu(np.ones((2, 2)), 1)
+    screened(model, np.eye(2) + noise, UPPER.T + noise, np.array([1.0, -1.0]))
+    with pytest.raises(ValueError, match="precision_matrix"):
+        screened(model, 1e-9 * UPPER, UPPER.T, np.ones(2))
+
+
+def test_a_negative_weight_is_refused():
+    def model(weights):
+        with numpyro.handlers.scale(scale=weights):
+            numpyro.sample("z", dist.Normal().expand([2]))
+
+    screened(model, np.array([1.0, 0.0]))
+    with pytest.raises(ValueError, match=r"'z' .* the scale of its handler"):
+        screened(model, np.array([1.0, -1.0]))
+
+
 def test_censored_intervals_count_once_each_and_may_be_open():
     def model(bounds):
         left, right = jnp.isinf(bounds).T
@@ -143,13 +165,14 @@ MISSING = np.where(LABELS == 2, -1, LABELS)
     [
         (effects, (MISSING, Y), "`label`"),
         (effects, (MISSING, Y, jnp.take), "`label`"),
+        (effects, (LABELS, Y, lambda u, label: u[label - 1]), "`label`"),
         (counted, (MISSING.astype(np.int8), Y), "`label`"),
         (from_frame, (pd.DataFrame({"label": MISSING, "y": Y}),), "`frame.label`"),
         (lambda: effects(MISSING, Y), (), "an array of labels"),
     ],
 )
 def test_a_label_of_minus_one_gets_a_warning(model, args, name):
-    with pytest.warns(UserWarning, match=f"Site 'y' takes the label -1 in {name}"):
+    with pytest.warns(UserWarning, match=f"Site 'y' takes the index -1 from {name}"):
         screened(model, *args)
 
 
@@ -157,7 +180,7 @@ def test_minus_one_that_is_guarded_or_written_in_the_model_gets_no_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         screened(effects, MISSING, Y, lambda u, i: jnp.where(i >= 0, u[i], 0))
-        screened(effects, LABELS, Y, lambda u, i: u[i] - u[-1] + u[i - 1])
+        screened(effects, LABELS, Y, lambda u, i: u[i] - u[-1])
     assert not caught
 
 

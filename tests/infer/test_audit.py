@@ -112,3 +112,29 @@ def test_a_density_that_has_fallen_away_before_it_turns_nan_is_no_fault():
         numpyro.sample("y", dist.Normal(0, scale), obs=y)
 
     assert fit(model, Y[:3]).diagnostics.verdict == "good"
+
+
+@pytest.mark.slow
+def test_a_nan_density_is_reported_in_a_field():
+    def model(x, y):
+        p = jax.scipy.stats.norm.cdf(
+            x @ numpyro.sample("b", dist.Normal(0, 5), sample_shape=(10,))
+        )
+        numpyro.factor("y", y * jnp.log(p) + (1 - y) * jnp.log(1 - p))
+
+    group = np.repeat(np.arange(10), 40)
+    x, mixed = np.eye(10)[group], np.arange(400.0) % 2
+    assert fit(model, x, mixed).diagnostics.verdict == "good"
+    with pytest.warns(UserWarning, match="density of 'y' turns NaN"):
+        fit(model, x, np.where(group == 0, 1, mixed))
+
+
+@pytest.mark.slow
+def test_large_narrow_counts_are_no_misreading():
+    counts = jnp.array([100_300, 149_900], jnp.int32)
+
+    def model():
+        p = numpyro.sample("p", dist.Beta(1, 1))
+        numpyro.sample("k", dist.Binomial(2 * counts, p), obs=counts)
+
+    assert fit(model).diagnostics.verdict == "exact"

@@ -11,6 +11,7 @@ from scipy import special
 
 import cvi
 from cvi.linalg.rebased import is_ill_conditioned, orthogonalise
+from tests.tiers import accuracy, slow
 
 KEY = jax.random.key(0)
 ROWS, EPOCH = 600, 1.7e9
@@ -103,9 +104,12 @@ def subsampled(t, y):
         numpyro.sample("y", dist.Normal(a + b * t[rows], 0.3), obs=y[rows])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "model", [with_effects, with_intercepts_by_group, logistic, robust, subsampled]
+    "model",
+    [
+        *map(slow, (with_intercepts_by_group, robust)),
+        *map(accuracy, (with_effects, logistic, subsampled)),
+    ],
 )
 def test_a_slope_on_timestamps_is_that_on_centred_times(model):
     y = special.expit(UNIT) - 0.5 + 0.3 * np.sin(GROUP) + 0.1 * NOISE

@@ -255,3 +255,16 @@ def test_a_family_whose_methods_disagree_is_refused(method, slip):
     slipped = type("Slipped", (Exponential,), {method: slip})
     with pytest.raises(ValueError, match=f"'wait' the family Slipped.*{method}"):
         fit(model, families={"wait": slipped})
+
+
+def test_predictive_may_index_a_fitted_param_by_a_latent():
+    def model(y=None):
+        means = numpyro.param("means", jnp.array([-1.0, 1.0]))
+        with numpyro.plate("row", 4):
+            z = numpyro.sample("z", dist.Bernoulli(0.5))
+            numpyro.sample("y", dist.Normal(means[z], 0.1), obs=y)
+
+    y = np.array([-2.0, 3.0, 3.0, -2.0])
+    result = cvi.CVI(model, progress_bar=False, num_starts=1).run(KEY, y)
+    new = Predictive(model, guide=result.guide, params=result.params, num_samples=200)
+    np.testing.assert_allclose(new(KEY)["y"].mean(0), y, atol=0.05)
