@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.devices.compile import jit
+from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import fetch
 from cvi.engine.reweight import Sample
 from cvi.engine.weights import NEGLIGIBLE_MASS, Undefined, normalise
@@ -49,7 +49,7 @@ def compiled(joint: Joint, index: int) -> Callable[[Inputs, Q, np.ndarray], Arra
         values = joint.place(inputs, q, theta).values
         return profile(joint.field, index, inputs, values, q)
 
-    return jit(at, joint.work)
+    return jit_for_few_calls(at, joint.work)
 
 
 def profile(field: Field, index: int, inputs: Inputs, values: Values, q: Q) -> Array:

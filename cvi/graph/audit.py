@@ -13,7 +13,7 @@ from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 from numpyro.primitives import Messenger
 
-from cvi.devices.compile import jit
+from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import fetch, unpack
 from cvi.graph import sites
 from cvi.graph.cost import cost
@@ -155,4 +155,6 @@ def compiled(reference: Reference, model: Model) -> Callable[..., dict[str, Sums
             found[name] = Sums(total, jnp.sum(ours), jnp.sum(jnp.abs(ours)), inside)
         return found
 
-    return jit(sums, cost([factor.log_prob for factor in model.factors.values()]).work)
+    return jit_for_few_calls(
+        sums, cost([factor.log_prob for factor in model.factors.values()]).work
+    )

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import ReshapeTransform, ZeroSumTransform
 
+from cvi.devices.compile import jit
 from cvi.guide.part import Part
 from cvi.messages.batching import batch_size
 from cvi.messages.packing import Packing
@@ -112,7 +113,7 @@ class Particles(Part):
         )
 
 
-@jax.jit
+@jit
 def correlate(precisions: Any, noise: Array) -> Array:
     """Draw around zero, with several rows of noise for each precision."""
     return jax.vmap(lambda p, rows: jax.vmap(p.correlate)(rows))(precisions, noise)

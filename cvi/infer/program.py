@@ -1,7 +1,7 @@
 """A plan with its compiled programs, kept for the next run of the same computation."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -90,7 +90,7 @@ def prepare(
 
 
 def warm_up(program: Program, search: Search, audit: Audit) -> None:
-    """Before a program's first run, compile its step, probe and audit side by side."""
+    """Before a program's first run, compile its probe, audit and step side by side."""
     joint, inputs, rng = program.plan.joint, search.inputs, np.random.default_rng(0)
     if program in warm or not joint.sites or program.plan.factorised:
         return
@@ -98,10 +98,9 @@ def warm_up(program: Program, search: Search, audit: Audit) -> None:
     q = {block.name: block.start(inputs, rng, 0) for block in program.blocks}
     sample = Sample(joint, program.probe, inputs, q, rng)
     theta = np.zeros((sample.effort.batch, joint.outer.size))
-
-    def calls() -> Iterator[tuple[Any, tuple]]:
-        yield program.step, replace(search, rng=rng).arguments(init(program.blocks, q))
-        yield program.probe, sample.arguments(theta)
-        yield audit.program, audit.arguments()
-
-    precompile(calls())
+    state = init(program.blocks, q)
+    precompile(  # The step is last, so that the others compile while it is traced.
+        (program.probe, sample.arguments(theta)),
+        (audit.program, audit.arguments()),
+        (program.step, replace(search, rng=rng).arguments(state)),
+    )

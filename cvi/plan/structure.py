@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from cvi import linalg
-from cvi.devices.compile import jit
+from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import fetch
 from cvi.graph.cost import cost
 from cvi.graph.jacobian import TooLarge
@@ -128,7 +128,7 @@ class StructureFinder:
             return indices, projected(steady, vectors)
 
         rows = [factor.log_prob for factor in self.factors]
-        return jit(survey, cost(rows).work)
+        return jit_for_few_calls(survey, cost(rows).work)
 
     def is_kernel(self, term: Term, factor: Factor) -> bool:
         """Whether a dense prior changes with other unknowns: no basis suits it."""
