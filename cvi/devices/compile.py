@@ -1,7 +1,9 @@
 """How a run's programs are compiled, which takes most of a small fit's time."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import gc
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -23,12 +25,26 @@ def jit_for_few_calls(function: Callable[..., Any], work: float) -> Any:
     return jit(function, work / 100)
 
 
-def precompile(*calls: tuple[Any, tuple]) -> None:
-    """Compile jitted functions for their arguments, each while the next is traced."""
+def precompile(*calls: tuple[Any, tuple]) -> list[Future]:
+    """Begin to compile jitted functions, each while the next is traced.
+
+    A call of one of them waits for its compilation, and does not repeat it.
+    """
     pool = ThreadPoolExecutor()
     try:
-        jobs = [pool.submit(function.lower(*args).compile) for function, args in calls]
-        for job in jobs:
-            job.result()
+        with uncollected():
+            return [pool.submit(f.lower(*args).compile) for f, args in calls]
     finally:
-        pool.shutdown(wait=False)  # An interrupt does not wait for the compiler.
+        pool.shutdown(wait=False)
+
+
+@contextmanager
+def uncollected() -> Generator[None]:
+    """Pause the garbage collector, which tracing sets off often and to no purpose."""
+    enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if enabled:
+            gc.enable()

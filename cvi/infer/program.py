@@ -90,7 +90,7 @@ def prepare(
 
 
 def warm_up(program: Program, search: Search, audit: Audit) -> None:
-    """Before a program's first run, compile its probe, audit and step side by side."""
+    """Before a program's first run, compile its parts side by side."""
     joint, inputs, rng = program.plan.joint, search.inputs, np.random.default_rng(0)
     if program in warm or not joint.sites or program.plan.factorised:
         return
@@ -99,8 +99,7 @@ def warm_up(program: Program, search: Search, audit: Audit) -> None:
     sample = Sample(joint, program.probe, inputs, q, rng)
     theta = np.zeros((sample.effort.batch, joint.outer.size))
     state = init(program.blocks, q)
-    precompile(  # The step is last, so that the others compile while it is traced.
-        (program.probe, sample.arguments(theta)),
-        (audit.program, audit.arguments()),
-        (program.step, replace(search, rng=rng).arguments(state)),
-    )
+    step = program.step, replace(search, rng=rng).arguments(state)
+    for job in precompile((program.probe, sample.arguments(theta)), step):
+        job.result()
+    precompile((audit.program, audit.arguments()))  # On the core that steps leave idle.
