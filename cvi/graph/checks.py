@@ -26,7 +26,8 @@ def check_values(model: Model, data: Data) -> None:
     arrays = host.compute([node for _, node, _, _ in tests], known)
     for (factor, node, allowed, message), array in zip(tests, arrays, strict=True):
         bad = ~np.asarray(allowed(array))
-        if bad.any() and factor.weight is not None:
+        fixed = any(x is node and not limit.maskable for limit, x in factor.limits)
+        if bad.any() and factor.weight is not None and not fixed:
             if factor.weight.unknowns:
                 continue
             bad = unmasked(bad, host.compute([factor.weight], known)[0])

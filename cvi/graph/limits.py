@@ -18,6 +18,7 @@ class Limit(NamedTuple):
     kind: str
     parameter: str
     constraint: Any
+    maskable: bool = True  # Whether a mask excuses a fault.
 
     @property
     def binds(self) -> bool:
@@ -48,7 +49,10 @@ def limits(*distributions: Distribution) -> Iterator[tuple[Limit, Any]]:
                 if is_fixed(constraint := fn.arg_constraints[name]):
                     yield Limit(type(fn).__name__, name, constraint), value
         for part in filter(is_one_way, public.get("transforms", ())):
-            yield Limit("AffineTransform", "scale", constraints.positive), part.scale
+            yield (
+                Limit("AffineTransform", "scale", constraints.positive, False),
+                part.scale,
+            )
         held = [*public.values(), *(vars(fn).get(name) for name in MIXTURE_PARTS)]
         leaves = jax.tree.leaves(held, is_leaf=is_distribution)
         yield from limits(*filter(is_distribution, leaves))

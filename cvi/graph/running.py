@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution, Unit
 from numpyro.primitives import Messenger
 
 from cvi.graph.arguments import Arguments
-from cvi.graph.sites import Site, unwrap
+from cvi.graph.sites import Site, is_discrete, unwrap
 
 Trace = dict[str, Site]
 
@@ -36,7 +36,7 @@ def placeholder(site: Site) -> Any:
     if not is_latent(site) or site["value"] is not None:
         return None
     shape = site["fn"].shape(site["kwargs"]["sample_shape"])
-    return jnp.zeros(shape, int if site["fn"].support.is_discrete else float)
+    return jnp.zeros(shape, int if is_discrete(site) else float)
 
 
 def is_scan(msg: Site) -> bool:

@@ -126,7 +126,16 @@ def aligned(site: Site, support: Any) -> Any:
 
 def support_of(site: Site) -> Any:
     """A latent's support, lined up with the value that the trace holds."""
-    return aligned(site, site["fn"].support)
+    if (support := site["fn"].support) is None:
+        raise ValueError(
+            f"The distribution of the latent {site['name']!r} declares no support, or "
+            "loses it in a scan or cond. Give it one, among its pytree_data_fields."
+        )
+    return aligned(site, support)
+
+
+def is_discrete(site: Site) -> bool:
+    return bool(getattr(site["fn"].support, "is_discrete", False))
 
 
 def substituted_support(site: Site) -> Any:

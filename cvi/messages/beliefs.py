@@ -12,10 +12,11 @@ from jax.scipy.special import gammaln
 
 from cvi import families
 from cvi.families import Family
+from cvi.messages.quadrature import hermite
 
 # A number p asks for E xᵖ, and a name for the expectation of that function.
 Statistic = float | str
-NUM_NODES = 32
+NODES, WEIGHTS = hermite(32)
 
 # The statistics that are affine in m, from the entries of m in their own shapes.
 SUFFICIENT: dict[type, dict[Statistic, Callable[[Any], Array]]] = {
@@ -69,7 +70,7 @@ class Form:
 
     @property
     def num_points(self) -> int:
-        return self.eta_shape[-1] + 1 if self.discrete else NUM_NODES
+        return self.eta_shape[-1] + 1 if self.discrete else len(NODES)
 
     def joins(self, axis: int) -> bool:
         """Whether elements along an axis of the latent belong to one vector."""
@@ -141,9 +142,9 @@ class Belief(NamedTuple):
             weights = self.probabilities()
             states = np.arange(weights.shape[-1]).reshape(column)
             return jnp.asarray(states), jnp.moveaxis(weights, -1, 0)
-        nodes, weights = np.polynomial.hermite_e.hermegauss(NUM_NODES)
-        t = jnp.asarray(nodes.reshape(column), self.eta.dtype)
-        weights = jnp.asarray((weights / weights.sum()).reshape(column), self.eta.dtype)
+        t, weights = (
+            jnp.array(x.reshape(column), self.eta.dtype) for x in (NODES, WEIGHTS)
+        )
         member: Any = family.distribution(self.eta)
         if type(family) is families.Normal:
             return member.loc + member.scale * t, weights

@@ -22,6 +22,13 @@ SINGLE, REPEATED = (200_000, 96), (30_000, 32)
 LogLikelihood = Callable[[Array], Array]  # From predictors to log densities, by row.
 
 
+def hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A standard normal's nodes and weights, less the far ones, which may overflow."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    keep = weights > 1e-12 * weights.max()
+    return nodes[keep], weights[keep] / weights[keep].sum()
+
+
 class Pseudo(NamedTuple):
     """Gaussian pseudo-observations t(f) = exp(shift · f − ½ precision · f²)."""
 
@@ -81,9 +88,7 @@ class Likelihood:
         """Nodes and weights; an even number, as gradients can be wrong at zero."""
         evaluations, most = REPEATED if self.repeated else SINGLE
         count = np.clip(evaluations // self.factor.log_prob.size, MIN_NODES, most)
-        nodes, weights = np.polynomial.hermite_e.hermegauss(count // 2 * 2)
-        keep = weights > 1e-12 * weights.max()
-        return nodes[keep], weights[keep] / weights[keep].sum()
+        return hermite(count // 2 * 2)
 
     def bind(self, data: Data, values: Values) -> LogLikelihood:
         def log_likelihood(f: Array) -> Array:

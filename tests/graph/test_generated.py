@@ -87,6 +87,15 @@ def test_more_models_agree():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", [867, 1104, 1138, 1361, 1443])
+def test_models_with_extreme_nodes_or_odd_supports_are_sound(seed):
+    assert compare(generate(seed), [check_reading, check_plan]).kind in (
+        AGREES,
+        REFUSED,
+    )
+
+
+@pytest.mark.slow
 def test_numpy_and_xla_agree(x64):
     close = partial(np.testing.assert_allclose, atol=1e-10)
     legal = [x for x in map(generate, range(8)) if compare(x, []).kind != ILLEGAL]
