@@ -14,10 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from cvi.graph.primitives import (
-    CUSTOM_DERIVATIVES,
-    nested,
-)
+from cvi.graph.primitives import CUSTOM_DERIVATIVES, nested
 from cvi.graph.widening import NARROWER, Traced, jaxpr_of, retyped, run
 
 ROUNDED = 2**24, 2**64  # From where float32 skips integers, to beyond any timestamp.

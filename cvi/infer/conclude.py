@@ -105,6 +105,8 @@ class Ending:
         params = dict((sample or best.state).q.get(PARAMS, {}))
         posterior = Posterior(tuple(parts), jax.device_get(params))
         flaws = examine(self.audit, plan, posterior, search.rng)
+        if not best.converged or search.step_size < 1:  # Only a full step is exact.
+            flaws = flaws._replace(inexact=())
         evidence = [locate(x, self.audit, posterior, search.rng) for x in evidence]
         return Fit(
             posterior,

@@ -59,6 +59,8 @@ def test_a_wrong_conjugate_block_is_not_called_exact(monkeypatch):
         numpyro.sample("y", dist.Poisson(rate), obs=y)
 
     assert fit(model, np.arange(7)).diagnostics.verdict == "exact"
+    with pytest.warns(UserWarning, match=r"before it converged\. Raise"):
+        fit(model, np.arange(7), step_size=0.1, max_steps=2)
     members = marginals.Members
     monkeypatch.setattr(marginals, "Members", lambda eta, *x: members(1.5 * eta, *x))
     with pytest.warns(UserWarning, match="closed form for 'rate' does not match"):
