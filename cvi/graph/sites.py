@@ -183,7 +183,7 @@ def padding(site: Site) -> Site | None:
     fn = base
     if base.support is constraints.real:
         fn = dist.Normal()
-    elif not base.support.is_discrete:
+    elif not (base.support.is_discrete or base.support is constraints.sphere):
         transform = biject_to(base.support)
         shape = transform.inverse_shape(base.event_shape)
         normal = dist.Normal().expand(shape).to_event()

@@ -87,7 +87,7 @@ def test_more_models_agree():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [867, 1104, 1138, 1361, 1443])
+@pytest.mark.parametrize("seed", [867, 1104, 1138, 1361, 1443, 2059])
 def test_models_with_extreme_nodes_or_odd_supports_are_sound(seed):
     assert compare(generate(seed), [check_reading, check_plan]).kind in (
         AGREES,
