@@ -32,6 +32,14 @@ def fit(*args, key=KEY):
     return cvi.CVI(model, progress_bar=False).run(key, Y, *args)
 
 
+@pytest.fixture(autouse=True)
+def default_handler():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def throw():
     raise KeyboardInterrupt
 
