@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
@@ -17,6 +16,7 @@ from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import fetch, unpack
 from cvi.graph import sites
 from cvi.graph.cost import cost
+from cvi.graph.expression import Node, evaluate, splice
 from cvi.graph.fingerprint import structure
 from cvi.graph.model import Data, Model, Values
 from cvi.graph.precision import trace
@@ -74,11 +74,7 @@ class Audit:
 
     @cached_property
     def program(self) -> Callable[..., dict[str, Sums]]:
-        jaxpr, results = (
-            self.traced.closed.jaxpr,
-            jax.tree.structure(self.traced.shapes),
-        )
-        return compiled(Reference(structure(jaxpr, False), results, jaxpr), self.model)
+        return compiled(Reference.of(self.traced), self.model)
 
     def arguments(self, values: Values | None = None) -> tuple:
         """What `program` takes; zeros by default."""
@@ -132,19 +128,32 @@ def is_inside(site: sites.Site) -> Any:
 
 @dataclass(frozen=True)
 class Reference:
-    """NumPyro's side, traced; equal to another if it computes the same."""
+    """NumPyro's side, as it was traced; equal to another if it computes the same.
+
+    It holds nodes because a jaxpr holds its captured arrays, which JAX would then go on
+    reading in float64 for their owner.
+    """
 
     key: Hashable
-    results: Any
-    jaxpr: Any = field(compare=False)
+    inputs: list[Node] = field(compare=False)
+    results: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, traced: Traced) -> "Reference":
+        closed, tree = traced.closed, jax.tree.structure(traced.shapes)
+        inputs = [Node(aval) for aval in closed.in_avals]
+        captured = [Node(var.aval) for var in closed.jaxpr.constvars]
+        results = tree.unflatten(splice(closed, inputs, captured))
+        return cls((structure(closed.jaxpr, False), tree), inputs + captured, results)
 
 
 @lru_cache(maxsize=8)
 def compiled(reference: Reference, model: Model) -> Callable[..., dict[str, Sums]]:
     def sums(data: Data, captured: list, values: Values) -> dict[str, Sums]:
-        inputs = [*map(unpack, data), *jax.tree.leaves(values)]
-        results = jax.core.eval_jaxpr(reference.jaxpr, captured, *inputs)
-        theirs = reference.results.unflatten(results)
+        inputs = [*map(unpack, data), *jax.tree.leaves(values), *captured]
+        theirs = evaluate(
+            reference.results, dict(zip(reference.inputs, inputs, strict=True))
+        )
         nodes = {name: factor.log_prob for name, factor in model.factors.items()}
         rows = model.evaluate(nodes, data, values)
         found = {}

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from flax import linen, nnx
+from flax import linen
 from numpyro import handlers
 from numpyro.contrib.control_flow import cond, scan
 from numpyro.contrib.module import flax_module, nnx_module
@@ -180,6 +180,8 @@ def linen_statistics(x):
 
 
 def nnx_statistics(x, frozen=False):
+    # Flax's NNX lags behind the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     layer = nnx.BatchNorm(5, use_running_average=frozen, rngs=nnx.Rngs(0))
     nnx_module("net", layer)(x)
 
