@@ -86,8 +86,15 @@ def test_more_models_agree():
     assert_sound(first=12, count=40)
 
 
+NAN_IN_NEWER_JAX = pytest.mark.xfail(
+    jax.__version_info__ >= (0, 11), reason="Its quadrature gives NaN there."
+)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [867, 1104, 1138, 1361, 1443, 2059])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(867, marks=NAN_IN_NEWER_JAX), 1104, 1138, 1361, 1443, 2059]
+)
 def test_models_with_extreme_nodes_or_odd_supports_are_sound(seed):
     assert compare(generate(seed), [check_reading, check_plan]).kind in (
         AGREES,
