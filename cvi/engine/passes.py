@@ -99,11 +99,8 @@ class Passes:
                 if block not in local and not block.stochastic:
                     found = move(block, inputs, q, key, one, 1e30 * one, 0 * one)
                     q[block.name], distance = found.eta, distance + found.here.distance
-            # Reweighting finds a field's share; only rival starts need it here.
             shares = [
-                0 * one
-                if block.name == FIELD and plan.unique
-                else block.share(inputs, q, block.draw(key, jnp.array(True)))
+                block.share(inputs, q, block.draw(key, jnp.array(True)))
                 for block in plan.blocks
             ]
             return q, jnp.stack(shares), distance

@@ -32,6 +32,7 @@ class Climb:
     elbos: list[float] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     converged: bool = False
+    joined: bool = False  # Whether it was stopped on reaching a converged start.
     failed: bool = False
     misled: bool = False  # Whether its batches settled where all rows do not.
     pace: Pace = field(default_factory=Pace)
@@ -105,31 +106,35 @@ class Search:
         finished = (c for c in self.climbs if c.converged and self.agree(c, top))
         return max(finished, key=lambda climb: climb.elbo, default=top)
 
-    def separation(self, a: Climb, b: Climb) -> float:
-        gaps = (
-            x.separation(*fetch((a.state.q[x.name], b.state.q[x.name])))
+    def apart(self, a: Climb, b: Climb) -> list[str]:
+        """Name the blocks in which two starts put their latents in different places."""
+        return [
+            x.name
             for x in self.blocks
             if x.tells_starts_apart
-        )
-        return max(gaps, default=0.0)
+            and not x.separation(*fetch((a.state.q[x.name], b.state.q[x.name]))) < APART
+        ]
 
     def tie(self, a: Climb, b: Climb) -> bool:
         """Whether two starts are equally high, as they are if only labels differ."""
         return abs(a.elbo - b.elbo) < 0.5 + 2 * (a.noise + b.noise)
 
     def agree(self, a: Climb, b: Climb) -> bool:
-        return self.tie(a, b) and self.separation(a, b) < APART
+        return self.tie(a, b) and not self.apart(a, b)
 
-    def rivals(self) -> list[Climb]:
-        """Starts that ended elsewhere, with an ELBO that may matter."""
-        best = self.best
-        return [
-            climb
-            for climb in self.climbs
-            if climb.converged
-            and climb.elbo > best.elbo - CLEARLY_WORSE / 2
-            and self.separation(climb, best) >= APART
-        ]
+    def confirms(self, climb: Climb, best: Climb) -> bool:
+        """Whether a start that ran its course found the best one's latents."""
+        return (climb.converged or climb.joined) and not self.apart(climb, best)
+
+    def is_rising(self, climb: Climb) -> bool:
+        """Whether it ran out of steps, and the last half of them gained on the rest."""
+        if climb.converged or len(climb.elbos) < self.max_steps:
+            return False
+        if len(climb.elbos) < 2 * PATIENCE:
+            return True
+        earlier, later = np.array_split(climb.elbos[len(climb.elbos) // 2 :], 2)
+        noise = np.nanstd(later) / len(later) ** 0.5
+        return not np.nanmedian(later) - np.nanmedian(earlier) < 0.01 + 4 * noise
 
     def run(self, starts: int, most: int, adjust: Callable[[Q], Q]) -> None:
         """Run `starts` starts, and up to `most` until two find the best optimum.
@@ -150,7 +155,11 @@ class Search:
 
     def confirmed(self) -> bool:
         best = self.best
-        return not best.converged or sum(self.tie(c, best) for c in self.climbs) > 1
+        others = (climb for climb in self.climbs if climb is not best)
+        return not best.converged or any(
+            self.confirms(c, best) or (c.converged and self.tie(c, best))
+            for c in others
+        )
 
     def attempt(self, q: Q) -> Climb:
         """Climb from q, and keep the start if it has an ELBO, even on an interrupt."""
@@ -198,7 +207,8 @@ class Search:
         """Whether a start has joined the leader, or will stay far below it."""
         lag = leader.elbo - climb.elbo
         if lag < CLEARLY_WORSE:
-            return leader.converged and self.agree(climb, leader)
+            climb.joined = leader.converged and self.agree(climb, leader)
+            return climb.joined
         recent = climb.elbos[-PATIENCE:]
         if arrived:
             return lag > CLEARLY_WORSE + 3 * float(np.std(recent[-4:]))

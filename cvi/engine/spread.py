@@ -1,4 +1,4 @@
-"""Run the step and the probe on sharded data, with each row's state beside its row."""
+"""Run the step and the maps on sharded data, with each row's state beside its row."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,11 +33,15 @@ class SpreadStep:
         return self.program(inputs, self.place(state), *rest)
 
 
-def spread_probe(probe: Any, mesh: Mesh, rows: int) -> Callable[..., Any]:
-    def sharded_probe(inputs: Inputs, q: Q, *rest: Any) -> Any:
-        return probe.__wrapped__(inputs, unpack_all(q), *rest)
+def spread_jit(
+    mesh: Mesh, rows: int, function: Callable[..., Any], work: float
+) -> Callable[..., Any]:
+    """Compile a function of the inputs and q, whose results every process gets."""
 
-    program = jit(sharded_probe, static_argnums=4, out_shardings=everywhere(mesh))
+    def sharded(inputs: Inputs, q: Q, *rest: Any) -> Any:
+        return function(inputs, unpack_all(q), *rest)
+
+    program = jit(sharded, out_shardings=everywhere(mesh))
     # Waiting keeps the collectives of two calls from holding each other up.
     return lambda inputs, q, *rest: jax.block_until_ready(
         program(inputs, arrange(q, mesh, rows, shard, copied), *rest)

@@ -44,6 +44,19 @@ def conditional_autoregression(d: Any, value: Array) -> Terms:
     return {"residual": residual, "precision": 1.0}
 
 
+def mixture(d: Any, value: Array) -> Terms:
+    """The centres of scalar components, along the last axis."""
+    same = type(d) is dist.MixtureSameFamily
+    parts = [d.component_distribution] if same else d.component_distributions
+    locs = [x.loc for x in parts if "loc" in x.arg_constraints]
+    if d.event_shape or not locs:
+        return {}
+    peaks = (
+        jnp.atleast_1d(locs[0]) if same else jnp.stack(jnp.broadcast_arrays(*locs), -1)
+    )
+    return {"peaks": peaks}
+
+
 def chi_square(d: Any, value: Array) -> Terms:
     return {"concentration": d.concentration, "rate": d.rate}
 
@@ -68,6 +81,8 @@ TERMS: dict[type, Callable[[Any, Array], Terms]] = {
     dist.MultivariateNormal: with_matrix,
     dist.LowRankMultivariateNormal: multivariate_normal,
     dist.CAR: conditional_autoregression,
+    dist.MixtureSameFamily: mixture,
+    dist.MixtureGeneral: mixture,
     dist.Chi2: chi_square,
     dist.Wishart: wishart,
     dist.InverseWishart: wishart,

@@ -51,9 +51,7 @@ class Particles(Part):
         return values
 
     def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
-        # Systematic resampling adds the least noise to the weights' own.
-        edges = np.cumsum(self.weights)[:-1]
-        index = np.searchsorted(edges, (np.arange(n) + rng.uniform()) / n, side="right")
+        index = resample(self.weights, rng, n)
         order = rng.permutation(n)
         values = {name: x[index[order]] for name, x in self.values.items()}
         if self.layout:
@@ -101,16 +99,44 @@ class Particles(Part):
         )
         if any(axes for name, _, axes in self.layout if name == site):
             return None
-        if not mean.ndim:
-            return dist.Normal(mean, np.linalg.norm(root))
-        scale_tril = np.linalg.qr(root.reshape(width, -1)).R.T
-        scale_tril = scale_tril * np.sign(np.diag(scale_tril))
-        flat = dist.MultivariateNormal(mean.ravel(), scale_tril=scale_tril)
-        if mean.ndim == 1:
-            return flat
-        return dist.TransformedDistribution(
-            flat, ReshapeTransform(mean.shape, (mean.size,))
-        )
+        return gaussian(mean, root)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DrawnField(Particles):
+    """Corrected draws of a field without outer latents."""
+
+    def marginal(self, site: str) -> dist.Distribution | None:
+        """The Gaussian with their moments; a ridge keeps it proper if they are few."""
+        x, shape = self.values[site], self.values[site].shape[1:]
+        if x[0].size > MAX_COVARIANCE:
+            return None
+        x = x.reshape(len(x), -1)
+        root = (x - self.weights @ x) * np.sqrt(self.weights)[:, None]
+        ridge = np.diag(1e-3 * np.linalg.norm(root, axis=0))
+        mean = np.reshape(self.weights @ x, shape)
+        return gaussian(mean, np.vstack([root, ridge]))
+
+
+def gaussian(mean: np.ndarray, root: np.ndarray) -> dist.Distribution:
+    """With the covariance rootᵀ root."""
+    if not mean.ndim:
+        return dist.Normal(mean, np.linalg.norm(root))
+    scale_tril = np.linalg.qr(root.reshape(len(root), -1)).R.T
+    scale_tril = scale_tril * np.sign(np.diag(scale_tril))
+    flat = dist.MultivariateNormal(mean.ravel(), scale_tril=scale_tril)
+    if mean.ndim == 1:
+        return flat
+    return dist.TransformedDistribution(
+        flat, ReshapeTransform(mean.shape, (mean.size,))
+    )
+
+
+def resample(weights: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarray:
+    """Systematically, which adds the least noise to the weights' own."""
+    levels = (np.arange(n) + rng.uniform()) / n
+    return np.searchsorted(np.cumsum(weights)[:-1], levels, side="right")
 
 
 @jit

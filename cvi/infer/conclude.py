@@ -1,39 +1,43 @@
-"""From the best start to a `Fit`: reweight, judge and collect."""
+"""From the best start to a `Fit`: correct, judge and collect."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import numpy as np
+from numpyro.distributions import ImproperUniform
 
+from cvi.correct.blocks import assess
+from cvi.correct.correction import Corrector
+from cvi.correct.error import Report
+from cvi.correct.space import join
+from cvi.correct.verdict import Course, Modes, judge
 from cvi.devices.sharded import fetch
-from cvi.engine.assess_blocks import assess
-from cvi.engine.edges import field_edge
-from cvi.engine.reweight import MAX_ROUNDS, Sample
-from cvi.engine.run import CLEARLY_WORSE, Search
+from cvi.engine.recentre import recentre
+from cvi.engine.run import Search
 from cvi.engine.scout import plateaus
-from cvi.engine.undefined import find_undefined
-from cvi.engine.weights import Evidence
 from cvi.graph.audit import Audit
-from cvi.guide import joint, marginals
+from cvi.guide import marginals
 from cvi.guide.part import Part
 from cvi.guide.posterior import Posterior
+from cvi.infer.collapsed import with_field_draws
 from cvi.infer.examine import examine, locate
+from cvi.infer.maps import View
+from cvi.infer.outcome import Outcome, as_draws
 from cvi.infer.program import Program
 from cvi.infer.resume import flatten
+from cvi.infer.survey import survey_groups, survey_starts
+from cvi.infer.whole import correct_joint, heights, is_large, leave_joint, solved
 from cvi.messages.block import PARAMS, Q
 from cvi.messages.field import FIELD
 from cvi.messages.joint import OUTER
 from cvi.plan.choose import Plan
 from cvi.plan.table import Table
 from cvi.results.fit import Fit, History, Source
-from cvi.results.verdict import Course, judge
 
-RECENTRINGS = 3
-WORTHWHILE = 0.05  # The gain in ELBO for which a new centring is kept.
 RIDGE = 1e8  # A ratio of length to width that only rounding holds in check.
 RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
+MOST_DRAWS = 4096  # Of a fit that was interrupted.
 
 
 @dataclass(frozen=True)
@@ -45,42 +49,49 @@ class Ending:
     audit: Audit
     source: Source
     notes: tuple[str, ...]
+    corrector: Corrector
 
-    def conclude(self, check: Callable[[], bool]) -> Fit:
-        """Reweight and judge; `check` raises an interrupt between batches."""
-        plan, search = self.program.plan, self.search
-        q, evidence, sample = search.best.state.q, [], None
-        parts = self.block_parts()
+    def conclude(self, correct: bool) -> Fit:
+        plan, search, corrector = self.program.plan, self.search, self.corrector
+        joint, best, reports = plan.joint, search.best, []
+        rising = search.is_rising(best)
+        improper, view, outcome, groups = runaway(plan, best.state.q), None, None, ()
         if plan.factorised and not plan.factorised.exact:
-            evidence.append(
-                assess(plan.factorised, search.inputs, fetch(q), search.rng)
-            )
-        improper = runaway(plan, q)
-        if plan.joint.sites:
-            sample = reweight(self.program, search, check)
-            particles, item = joint.conclude(sample)
-            parts.append(particles)
-            undefined = find_undefined(sample) or field_edge(sample)
-            evidence.append(replace(item, undefined=undefined))
-            improper = improper or plateaus(sample)
-        return self.fit(parts, sample, course(plan, search, improper), evidence)
+            q = fetch(best.state.q)
+            reports.append(assess(plan.factorised, search.inputs, q, corrector))
+        if joint.sites:
+            view = View(self.program.maps, search.inputs, best.state.q)
+            improper = improper or plateaus(joint, view.outer, heights(view))
+            if joint.effects and best.converged:
+                centre = view.outer_values(np.zeros((1, joint.outer.size)))
+                values = {name: x[0] for name, x in centre.items()}
+                inputs, climb = recentre(search, joint, values)
+                view = View(view.maps, inputs, climb.state.q)
+            if not (joint.outer.size or (joint.field and joint.field.likelihoods)):
+                outcome = solved(view)
+            elif correct and not (improper or rising or best.misled):
+                outcome = correct_joint(view, corrector)
+            else:
+                outcome = leave_joint(view, corrector)
+            groups, report = survey_groups(view, outcome, search.rng)
+            reports.append(report)
+        # Draws that the correction vouches for do not need a q that has converged.
+        vouched = not plan.factorised and reports[-1].method in ("weights", "moves")
+        settled = best.converged or vouched
+        course = Course(search.one_step, rising, settled, False, best.misled, improper)
+        modes = survey_starts(plan, search, view, outcome)._replace(groups=groups)
+        return self.fit(view, outcome, course, reports, modes)
 
     def cut_short(self, seconds: float) -> Fit:
-        """Give q as it stands, with the draws of θ that so many seconds allow."""
-        plan, search, sample = self.program.plan, self.search, None
-        parts, deadline = self.block_parts(), time.monotonic() + seconds
-        if plan.joint.sites:
-            q, late = search.best.state.q, lambda: time.monotonic() > deadline
-            sample = Sample(
-                plan.joint, self.program.probe, search.inputs, q, search.rng, late
-            )
-            sample.extend(sample.gaussian())
-            if not (usable := np.isfinite(sample.target(corrected=False))).any():
-                raise KeyboardInterrupt
-            parts.append(joint.by_outer(sample, usable / usable.sum()))
-        return self.fit(
-            parts, sample, course(plan, search, ())._replace(interrupted=True), []
-        )
+        """Give q as it stands, with the draws that so many seconds allow."""
+        search, joint, outcome = self.search, self.program.plan.joint, None
+        view = View(self.program.maps, search.inputs, search.best.state.q)
+        if joint.outer.size:
+            outcome = some_draws(view, search.rng, time.monotonic() + seconds)
+        elif joint.field:
+            outcome = solved(view)
+        course = Course(False, False, search.best.converged, interrupted=True)
+        return self.fit(view, outcome, course, [], Modes())
 
     def block_parts(self) -> list[Part]:
         plan, search = self.program.plan, self.search
@@ -93,64 +104,73 @@ class Ending:
 
     def fit(
         self,
-        parts: list[Part],
-        sample: Sample | None,
+        view: View | None,
+        outcome: Outcome | None,
         course: Course,
-        evidence: list[Evidence],
+        reports: list[Report],
+        modes: Modes,
     ) -> Fit:
         plan, search, best = self.program.plan, self.search, self.search.best
-        names = [block.name for block in self.program.blocks]
-        shares = dict(zip(names, best.settled_shares, strict=True))
-        shares |= {FIELD: 0.0, OUTER: sample.elbo()} if sample else {}
-        params = dict((sample or best.state).q.get(PARAMS, {}))
-        posterior = Posterior(tuple(parts), jax.device_get(params))
+        params = dict((view or best.state).q.get(PARAMS, {}))
+        parts = (*self.block_parts(), *([outcome.part] if outcome else []))
+        posterior = Posterior(parts, jax.device_get(params))
         flaws = examine(self.audit, plan, posterior, search.rng)
         if not best.converged or search.step_size < 1:  # Only a full step is exact.
             flaws = flaws._replace(inexact=())
-        evidence = [locate(x, self.audit, posterior, search.rng) for x in evidence]
+        reports = [locate(x, self.audit, posterior, search.rng) for x in reports]
+        names = [block.name for block in self.program.blocks]
+        shares = dict(zip(names, best.settled_shares, strict=True))
+        if outcome and outcome.elbo is not None:
+            shares |= {FIELD: 0.0, OUTER: outcome.elbo}
+        unknown = course.interrupted or course.improper or has_flat_prior(plan)
         return Fit(
             posterior,
             float(sum(shares.values())),
             best.converged,
-            judge(course, evidence, flaws),
+            judge(course, flaws, reports, modes, self.corrector.needed),
             plan.table(search.inputs) + Table((), (), self.notes),
             history(search),
             self.source,
             flatten(fetch(best.state.q)),
+            *((np.nan, np.nan) if unknown else evidence(plan, shares, reports)),
         )
 
 
-def reweight(program: Program, search: Search, check: Callable[[], bool]) -> Sample:
-    """Sample around the best start, refitted for as long as a new centring helps."""
-    joint, best, rng = program.plan.joint, search.best, search.rng
-    sample = Sample(joint, program.probe, search.inputs, best.state.q, rng, check)
-    for _ in range(RECENTRINGS if joint.effects and best.converged else 0):
-        sample.adapt(rounds=1)
-        inputs, start = sample.recentre()
-        climb = replace(search, inputs=inputs, climbs=[]).attempt(start)
-        if not (climb.converged and climb.elbo > best.elbo + WORTHWHILE):
+def some_draws(view: View, rng: np.random.Generator, deadline: float) -> Outcome:
+    space = with_field_draws(view, rng, False) if is_large(view) else view.whole()
+    found = []
+    while len(found) * space.batch < MOST_DRAWS:
+        found.append(space.evaluate(rng.standard_normal((space.batch, space.size))))
+        if time.monotonic() > deadline:
             break
-        best, sample = climb, replace(sample, inputs=inputs, q=climb.state.q)
-    sample.adapt(MAX_ROUNDS if best.converged else 1)
-    return sample
+    points = join(found)
+    if not (usable := np.isfinite(points.log_density)).any():
+        raise KeyboardInterrupt
+    joint = view.maps.joint
+    part = as_draws(joint, points.values, usable / usable.sum())
+    return Outcome(part, Report(joint.sites, "test"), None)
 
 
-def course(plan: Plan, search: Search, improper: tuple[str, ...]) -> Course:
-    best, blocks = search.best, plan.factorised
-    # Family blocks get no scan for other modes, so one start is no evidence for them.
-    lone = len(search.climbs) == 1 and (not blocks or blocks.unique)
-    return Course(
-        exact=search.one_step,
-        converged=best.converged,
-        exhausted=len(best.elbos) >= search.max_steps,
-        interrupted=False,
-        misled=best.misled,
-        improper=improper,
-        starts=len(search.climbs),
-        rivals=len(search.rivals()),
-        losers=sum(c.elbo < best.elbo - CLEARLY_WORSE for c in search.climbs),
-        confirmed=lone or search.confirmed(),
-    )
+def has_flat_prior(plan: Plan) -> bool:
+    """Whether a latent's prior is improper or masked, so that it has no constant."""
+    priors = (plan.model.factors[name] for name in plan.model.latents)
+    return any(f.kind is ImproperUniform or not f.parameters for f in priors)
+
+
+def evidence(
+    plan: Plan, shares: dict[str, float], reports: list[Report]
+) -> tuple[float, float]:
+    """The ELBO, with the share of each part that was tested replaced by its evidence."""
+    shares, variance = dict(shares), 0.0
+    for report in reports:
+        if report.method != "exact":
+            blocks = plan.joint_blocks
+            if plan.factorised and report.sites != plan.joint.sites:
+                blocks = plan.factorised.blocks
+            shares |= {block.name: 0.0 for block in blocks}
+            shares[blocks[0].name] = report.log_evidence
+            variance += report.log_evidence_error**2
+    return float(sum(shares.values())), float(np.sqrt(variance))
 
 
 def history(search: Search) -> History:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -11,13 +10,13 @@ import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
-from tqdm.auto import tqdm
 
+from cvi.correct.correction import Corrector
 from cvi.devices.compile import CHEAP
 from cvi.devices.scope import working
 from cvi.devices.sharded import line
 from cvi.engine.passes import BatchSearch
-from cvi.engine.run import Climb, Search
+from cvi.engine.run import Search
 from cvi.engine.scout import scout
 from cvi.graph.arguments import Arguments
 from cvi.graph.audit import Audit
@@ -27,6 +26,7 @@ from cvi.graph.screen import screen
 from cvi.guide.posterior import generator
 from cvi.infer.conclude import Ending
 from cvi.infer.interrupts import Interrupts
+from cvi.infer.maps import View
 from cvi.infer.mesh import MakeSource, read_on_mesh
 from cvi.infer.minibatch import (
     Choices,
@@ -36,15 +36,16 @@ from cvi.infer.minibatch import (
     refuse_stream,
 )
 from cvi.infer.program import Program, warm_up
+from cvi.infer.progress import Progress
 from cvi.infer.resume import restore
+from cvi.infer.whole import first_space, heights, is_large
 from cvi.plan.choose import Groups
 from cvi.plan.table import Table
 from cvi.results.fit import Fit, Source
-from cvi.results.verdict import VERDICTS
 
 LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.
 COSTLY = 3e6  # The work in one density above which starts are few.
-RETRY_SIZE = 200  # Up to here, a fragile field that failed is refitted without one.
+SCOUT_WORK, SCOUTED = 2e8, (8, 2048)  # For a scan of θ, and the range of its points.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class CVI:
         max_steps: The most steps that each start may take; with batches, passes.
         num_starts: The number of starts. By default one where the optimum is unique,
             otherwise several, and more if they disagree.
+        correct: Whether to correct q against the model's density. If not, the fit is q
+            itself, and importance weights only judge it.
+        effective_draws: Correct until every continuous latent has so many, in bulk and
+            in tails. By default it aims at 1,000, and the verdict asks for 400.
         init: An earlier fit of this model, from which the first start goes on.
         mesh: A `jax.sharding.Mesh` over all of whose devices to shard the rows. If it
             spans processes, each passes only its own rows.
@@ -74,6 +79,8 @@ class CVI:
     step_size: float | None = None
     max_steps: int = 1000
     num_starts: int | None = None
+    correct: bool = True
+    effective_draws: int | None = None
     init: Fit | None = None
     mesh: Mesh | None = None
     rows: Collection[str] | None = None
@@ -84,7 +91,7 @@ class CVI:
             raise ValueError(f"step_size must be in (0, 1], not {self.step_size}.")
         if not isinstance(self.init, Fit | None):
             raise TypeError(f"init takes a Fit, as from cvi.load, not {self.init!r}.")
-        for name in ("max_steps", "num_starts"):
+        for name in ("max_steps", "num_starts", "effective_draws"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
         if not isinstance(self.mesh, Mesh | None):
@@ -100,7 +107,11 @@ class CVI:
         rng = generator(rng_key)
         with working(), Interrupts() as interrupts:
             route, source = self._read((args, kwargs), rng)
-            fit = self._fit(route, source, rng, interrupts, use_field=True)
+            with Progress(interrupts, self.progress_bar) as progress:
+                fit = self._fit(route(True), source, rng, progress)
+                # Only where no start has an ELBO, so that there is no fit to judge.
+                fit = fit or self._fit(route(False), source, rng, progress)
+        assert fit
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
         return fit
@@ -113,6 +124,7 @@ class CVI:
             return router(model, arguments, choices), partial(Source, model, arguments)
         settings: list[Any] = [rng.bit_generator.state, family_names(self.families)]
         settings += [self.blocks, self.step_size, self.max_steps, self.num_starts]
+        settings += [self.correct, self.effective_draws]
         settings += jax.tree.leaves(self.init and self.init._resume)
         reading, source = read_on_mesh(
             model, arguments, line(self.mesh), self.rows, settings
@@ -125,37 +137,33 @@ class CVI:
 
     def _fit(
         self,
-        route: Callable[[bool], Route],
+        route: Route,
         source: MakeSource,
         rng: np.random.Generator,
-        interrupts: Interrupts,
-        use_field: bool,
-    ) -> Fit:
+        progress: Progress,
+    ) -> Fit | None:
+        """None if the model has a density, but no start of its field has an ELBO."""
+        reading, program, inputs, _, notes = route
+        plan, interrupts = program.plan, progress.interrupts
+        search, audit = self._search(route, rng), Audit(reading, plan.model)
+        corrector = Corrector(
+            plan.joint.sites, self.effective_draws, rng, progress.watch
+        )
+        origin = source(plan.model, inputs.data)
+        ending = Ending(program, search, audit, origin, notes, corrector)
         interrupts.patient = False
-        chosen = reading, program, inputs, _, notes = route(use_field)
-        plan, field = program.plan, program.plan.joint.field
-        without_field = partial(self._fit, route, source, rng, interrupts, False)
-        search, audit = self._search(chosen, rng), Audit(reading, plan.model)
-        ending = Ending(program, search, audit, source(plan.model, inputs.data), notes)
         try:
-            self._climb(chosen, search, audit, interrupts)
-            fit = ending.conclude(interrupts.check) if search.climbs else None
+            self._climb(route, search, audit, progress)
+            if search.climbs:
+                return ending.conclude(self.correct)
         except KeyboardInterrupt:
             if not search.climbs:
                 raise
             return ending.cut_short(max(interrupts.interval, LEAST_WAIT))
-        if fit is None:
-            fault, share = diagnose(plan.model, inputs.data, rng)
-            if field and share < 1:
-                return without_field()
-            raise ValueError(fault or NO_START.format(list(plan.model.latents)))
-        fragile = field and not all(x.predictor.log_concave for x in field.likelihoods)
-        if fragile and rank(fit) > 1 and field.packing.size <= RETRY_SIZE:
-            with suppress(KeyboardInterrupt):
-                interrupts.check()
-                other = without_field()
-                return fit if interrupts.requested else min(fit, other, key=rank)
-        return fit
+        fault, share = diagnose(plan.model, inputs.data, rng)
+        if plan.joint.field and share < 1:
+            return None
+        raise ValueError(fault or NO_START.format(list(plan.model.latents)))
 
     def _search(self, route: Route, rng: np.random.Generator) -> Search:
         _, program, inputs, minibatch, _ = route
@@ -176,31 +184,27 @@ class CVI:
         )
 
     def _climb(
-        self, route: Route, search: Search, audit: Audit, interrupts: Interrupts
+        self, route: Route, search: Search, audit: Audit, progress: Progress
     ) -> None:
         program, plan = route.program, route.program.plan
         starts = self.num_starts or default_starts(program)
         most = starts if self.num_starts or plan.unique else 3 * starts
-        resume = partial(restore, self.init._resume if self.init else {})
-        with tqdm(desc="CVI", unit=" steps", disable=not self.progress_bar) as bar:
-
-            def report(start: int, climb: Climb) -> None:
-                interrupts.patient = True
-                text = f"start {start + 1}, ELBO {climb.elbos[-1]:.6g}"
-                bar.set_postfix_str(text, refresh=False)
-                bar.update()
-                interrupts.check()
-
-            search.report = report
-            try:
-                if not route.minibatch:
-                    warm_up(program, search, audit)
-                interrupts.check()
-                search.run(starts, most, resume)
-            except (NotImplementedError, TypeError, ValueError) as error:
-                refuse_underivable(plan.model, search.inputs.data, error)
-                raise
-            scout(search, plan.joint, program.probe)
+        search.report = progress.step
+        try:
+            if not route.minibatch:
+                warm_up(program, search, audit)
+            progress.interrupts.check()
+            search.run(
+                starts, most, partial(restore, self.init._resume if self.init else {})
+            )
+        except (NotImplementedError, TypeError, ValueError) as error:
+            refuse_underivable(plan.model, search.inputs.data, error)
+            raise
+        if plan.joint.outer.size and search.climbs:
+            view = View(program.maps, search.inputs, search.best.state.q)
+            if not (plan.tame and is_large(view)):
+                count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
+                scout(search, plan.joint, heights(view), count)
 
 
 NO_START = (
@@ -234,12 +238,9 @@ def family_names(families: Mapping[str, Any] | None) -> list[tuple[str, str]]:
     )
 
 
-def rank(fit: Fit) -> int:
-    return VERDICTS.index(fit.diagnostics.verdict)
-
-
 def default_starts(program: Program) -> int:
     if program.plan.unique:
         return 1
     work = program.plan.work
-    return 6 if work < CHEAP else 4 if work < COSTLY else 2
+    few = program.plan.tame or program.plan.factorised
+    return 6 if work < CHEAP else 4 if work < COSTLY or not few else 2

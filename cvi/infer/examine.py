@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvi.engine.weights import Evidence
+from cvi.correct.error import Report
+from cvi.correct.verdict import Flaws
 from cvi.graph.audit import Audit, Sums
 from cvi.guide.part import Part
 from cvi.guide.posterior import Posterior
 from cvi.plan.choose import Plan
-from cvi.results.verdict import Flaws
 
 DRAWS = 4
 EXACT_DRAWS = 8
@@ -38,7 +38,7 @@ def examine(
 
 
 def solved(plan: Plan, posterior: Posterior) -> Iterator[Part]:
-    """The parts that should be exact: conjugate blocks, or a Gaussian field given θ."""
+    """The parts that should be exact: conjugate blocks, or a Gaussian field alone."""
     field, blocks = plan.joint.field, plan.factorised
     for part in posterior.parts:
         if part.sites[0] in plan.joint.sites:
@@ -58,14 +58,14 @@ def is_constant(sums: dict[str, Sums], log_q: np.ndarray) -> bool:
 
 
 def locate(
-    evidence: Evidence, audit: Audit, posterior: Posterior, rng: np.random.Generator
-) -> Evidence:
-    """Name the sites whose density is NaN, if the evidence has found such a place."""
-    if not (found := evidence.undefined) or found.sites:
-        return evidence
+    report: Report, audit: Audit, posterior: Posterior, rng: np.random.Generator
+) -> Report:
+    """Name the sites whose density is NaN, if the report has found such a place."""
+    if not (found := report.undefined) or found.sites:
+        return report
     draws = posterior.sample(rng, 1) | {
         name: x[None] for name, x in found.point.items()
     }
     sums = audit.sums(draws, posterior.params)
     sites = tuple(name for name, x in sums.items() if not x.numpyro < np.inf)
-    return replace(evidence, undefined=found._replace(sites=sites))
+    return replace(report, undefined=found._replace(sites=sites))

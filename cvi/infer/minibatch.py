@@ -103,7 +103,9 @@ def plan_batch(
     reading: Reading, plate: Plate, choices: Choices, use_field: bool
 ) -> Minibatch:
     plan = lookup(reading, *choices, use_field).plan
-    return Minibatch(split(plan, plate), Inputs(reading.data, plan.centring()))
+    return Minibatch(
+        split(plan, plate), Inputs(reading.data, plan.centring(reading.data))
+    )
 
 
 @lru_cache(maxsize=KEPT)

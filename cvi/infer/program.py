@@ -1,9 +1,9 @@
 """A plan with its compiled programs, kept for the next run of the same computation."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 
 from cvi.devices.compile import precompile
 from cvi.devices.sharded import is_sharded
-from cvi.engine.reweight import Sample, compile_probe
 from cvi.engine.run import Search, Step, compile_step
-from cvi.engine.spread import SpreadStep, spread_probe
+from cvi.engine.spread import SpreadStep, spread_jit
 from cvi.engine.step import init
 from cvi.graph.audit import Audit
 from cvi.graph.reader import Reading
+from cvi.infer.maps import Maps, View
+from cvi.infer.whole import first_calls
 from cvi.messages.block import Block, Inputs
 from cvi.messages.params import ParamBlock
 from cvi.plan.choose import Groups, Plan, make_plan
@@ -30,7 +31,7 @@ class Program:
     plan: Plan
     blocks: tuple[Block, ...]  # The plan's, after one for any `param` sites.
     step: Step
-    probe: Callable[..., Any]
+    maps: Maps
 
 
 programs: OrderedDict[Hashable, Program] = OrderedDict()
@@ -56,7 +57,7 @@ def lookup(
             plan,
             blocks,
             compile_step(blocks, max(plan.work, plan.joint.work)),
-            compile_probe(plan.joint),
+            Maps(plan.joint),
         )
     programs[key] = program
     if len(programs) > KEPT:
@@ -67,8 +68,9 @@ def lookup(
 @lru_cache(maxsize=KEPT)
 def spread(program: Program, mesh: Mesh, rows: int) -> Program:
     step = SpreadStep(program.step, mesh, rows)
-    program = replace(program, step=step, probe=spread_probe(program.probe, mesh, rows))
-    warm.add(program)  # Its step and probe compile when they are first called.
+    maps = Maps(program.plan.joint, partial(spread_jit, mesh, rows))
+    program = replace(program, step=step, maps=maps)
+    warm.add(program)  # Its step and maps compile when they are first called.
     return program
 
 
@@ -96,10 +98,8 @@ def warm_up(program: Program, search: Search, audit: Audit) -> None:
         return
     warm.add(program)
     q = {block.name: block.start(inputs, rng, 0) for block in program.blocks}
-    sample = Sample(joint, program.probe, inputs, q, rng)
-    theta = np.zeros((sample.effort.batch, joint.outer.size))
     state = init(program.blocks, q)
     step = program.step, replace(search, rng=rng).arguments(state)
-    for job in precompile((program.probe, sample.arguments(theta)), step):
+    for job in precompile(*first_calls(View(program.maps, inputs, q)), step):
         job.result()
     precompile((audit.program, audit.arguments()))  # On the core that steps leave idle.

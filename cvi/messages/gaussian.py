@@ -126,5 +126,7 @@ class GaussianBlock(Block):
         return (spread - self.size) / 2 + other.log_det - eta.log_det
 
     def separation(self, eta: Gaussian, other: Gaussian) -> float:
-        variance = sum(np.sum(np.square(g.root), axis=1) for g in (eta, other)) / 2
-        return float(np.max(np.abs(np.subtract(eta.mean, other.mean)) / variance**0.5))
+        """In the narrower one's sds, so that a spike differs from a slab around it."""
+        sds = np.sort([np.linalg.norm(g.root, axis=1) for g in (eta, other)], axis=0)
+        gaps = np.hypot(np.subtract(eta.mean, other.mean), (sds[1] - sds[0]) / 2)
+        return float(np.max(gaps / sds[0]))

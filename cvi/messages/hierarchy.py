@@ -7,16 +7,20 @@ and a large w the centred one. Any h and w give a valid change of variables.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 
 from cvi.graph.model import Model
 from cvi.messages.quadrature import Pseudo
 
 Form = tuple[tuple[str, str], Callable[[Any, Any], tuple[Any, Any]]]
+
+
+def log(x: Any) -> Any:
+    """On the host or in a trace."""
+    return x.__array_namespace__().log(x)
+
 
 # Two parameters of each prior, and from them a rough location and variance of its
 # unconstrained value.
@@ -30,20 +34,12 @@ FORMS: dict[type, Form] = {
     dist.Normal: LOCATION_SCALE,
     dist.SoftLaplace: LOCATION_SCALE,
     dist.StudentT: LOCATION_SCALE,
-    dist.Gamma: (("concentration", "rate"), lambda a, b: (jnp.log(a / b), 1 / a)),
+    dist.Gamma: (("concentration", "rate"), lambda a, b: (log(a / b), 1 / a)),
     dist.Beta: (
         ("concentration1", "concentration0"),
-        lambda a, b: (jnp.log(a / b), 1 / a + 1 / b),
+        lambda a, b: (log(a / b), 1 / a + 1 / b),
     ),
 }
-
-
-class Level(NamedTuple):
-    """An effect's unconstrained value, with its prior's location and variance."""
-
-    value: Any
-    loc: Any
-    variance: Any
 
 
 def moments(loc: Any, variance: Any, t: Pseudo) -> tuple[Any, Any]:
@@ -76,21 +72,3 @@ def prior_moments(
     factor = model.factors[name]
     keys, form = FORMS[factor.kind]
     return form(*model.evaluate([factor.terms[key] for key in keys], data, values))
-
-
-def fit_centring(level: Level, weights: np.ndarray) -> Pseudo:
-    """Choose each effect's h and w to make weighted draws of it most likely."""
-    typical = np.exp(np.tensordot(weights, np.log(level.variance), 1))
-    best, best_score = Pseudo(0 * typical, 0 * typical), -np.inf
-    for precision in np.multiply.outer(np.logspace(-2, 6, 33), 1 / typical):
-        centre, variance = moments(
-            level.loc, level.variance, Pseudo(0 * typical, precision)
-        )
-        residual = level.value - centre
-        shift = np.tensordot(weights, residual, 1) / np.tensordot(weights, variance, 1)
-        misfit = (residual - shift * variance) ** 2 / variance + np.log(variance)
-        score = -np.tensordot(weights, misfit, 1)
-        pairs = zip((shift, precision), best, strict=True)
-        best = Pseudo(*(np.where(score > best_score, new, old) for new, old in pairs))
-        best_score = np.fmax(score, best_score)
-    return best

@@ -1,6 +1,5 @@
 """Continuous latents with every dependence kept: q(θ, x) = q(θ) q(x | θ)."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,20 +10,17 @@ import numpy as np
 from jax import Array
 
 from cvi.graph.cost import Cost, cost
-from cvi.graph.host import compute
-from cvi.graph.model import Factor, Model, Values
+from cvi.graph.model import Data, Factor, Model, Values
 from cvi.messages.block import PARAMS, Block, Draw, Estimate, Inputs, Q
 from cvi.messages.field import FIELD, Field
-from cvi.messages.gaussian import Gaussian, GaussianBlock
+from cvi.messages.gaussian import SPREADS, Gaussian, GaussianBlock
 from cvi.messages.hierarchy import (
-    FORMS,
-    LOCATION_SCALE,
-    Level,
     find_effects,
     moments,
     prior_moments,
 )
 from cvi.messages.packing import Packing
+from cvi.messages.priors import Frame, Stray, prior_frame
 from cvi.messages.quadrature import Pseudo
 
 OUTER = "outer"
@@ -35,7 +31,6 @@ class Placed(NamedTuple):
 
     free: Values
     values: Values  # Constrained, and with the model's params.
-    levels: Mapping[str, Level]
     straightening: Any  # The log Jacobian from θ to `free`.
     log_jacobian: Any  # From θ to `values`.
 
@@ -80,31 +75,35 @@ class Joint:
     def effects(self) -> tuple[str, ...]:
         return find_effects(self.model, self.outer.names)
 
-    def prior_frame(self, inputs: Inputs) -> np.ndarray:
-        """The prior location and scale of each element of θ; zeros unless fixed."""
-        frame = np.zeros((2, self.outer.size))
-        known = dict(zip(self.model.data, inputs.data, strict=True))
-        for name, part in self.outer.unpack(frame).items():
-            factor = self.model.factors[name]
-            nodes = [factor.terms[x] for x in ("loc", "scale") if x in factor.terms]
-            fixed = len(nodes) == 2 and not any(node.unknowns for node in nodes)
-            if fixed and FORMS.get(factor.kind) is LOCATION_SCALE:
-                part[0], part[1] = compute(nodes, known)
+    def frame(self, data: Data, stray: Stray = np.zeros_like) -> Frame:
+        """The priors of θ. An effect is centred already, so θ is its own frame."""
+        frame = prior_frame(self.model, self.outer, data, stray)
+        for part in map(self.outer.unpack, frame):
+            for name in self.effects:
+                part[name][...] = 0
         return frame
+
+    def centring(self, data: Data) -> dict[str, Pseudo]:
+        """To begin with, each effect has one unit observation at its prior's centre."""
+        if not self.effects:
+            return {}
+        loc = self.outer.unpack(prior_frame(self.model, self.outer, data).loc)
+        return {
+            name: Pseudo(loc[name], np.ones_like(loc[name])) for name in self.effects
+        }
 
     def place(self, inputs: Inputs, q: Q, theta: Array) -> Placed:
         free, values = self.outer.unpack(theta), dict(q.get(PARAMS, {}))
-        levels, straightening, log_jacobian = {}, 0.0, 0.0
+        straightening, log_jacobian = 0.0, 0.0
         for name, x in free.items():
             if name in self.effects:
                 prior = prior_moments(self.model, name, inputs.data, values)
                 mean, variance = moments(*prior, inputs.layout[OUTER][name])
-                free[name] = x = mean + jnp.sqrt(variance) * x
+                free[name] = mean + jnp.sqrt(variance) * x
                 straightening += jnp.log(variance).sum() / 2
-                levels[name] = Level(*jnp.broadcast_arrays(x, *prior))
             values[name], change = self.model.transform(name, free, inputs.data, values)
             log_jacobian += change
-        return Placed(free, values, levels, straightening, log_jacobian + straightening)
+        return Placed(free, values, straightening, log_jacobian + straightening)
 
     def outer_density(self, inputs: Inputs, q: Q, theta: Array) -> tuple[Placed, Any]:
         """Place θ, and sum the log densities of the factors on it alone."""
@@ -127,14 +126,22 @@ class OuterBlock(GaussianBlock):
     joint: Joint
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
-        """Start near the origin or, now and then, out in the priors' flanks."""
-        gaussian = super().start(inputs, rng, attempt)
-        if attempt < 3 or attempt % 2 == 0:
-            return gaussian
-        loc, scale = self.joint.prior_frame(inputs)
-        sign = {3: 1, 5: -1}.get(attempt) or rng.choice([-1, 1], self.size)
-        flank = loc + scale * sign * rng.uniform(0.4, 1.2, self.size)
-        return gaussian._replace(mean=np.where(scale > 0, flank, gaussian.mean))
+        """Start about the priors' centres or, now and then, out in their flanks.
+
+        A hierarchy's effects start near their parents, wherever those have strayed.
+        """
+        gaussian, joint = super().start(inputs, rng, attempt), self.joint
+        spread, sign = SPREADS[attempt % len(SPREADS)], {3: 1, 5: -1}.get(attempt)
+
+        def stray(scale: np.ndarray) -> np.ndarray:
+            if attempt < 3 or attempt % 2 == 0:
+                return np.minimum(scale, 1) * spread * rng.uniform(-1, 1, scale.shape)
+            signs = sign or rng.choice([-1, 1], scale.shape)
+            return scale * signs * rng.uniform(0.4, 1.2, scale.shape)
+
+        frame = joint.frame(inputs.data, stray)
+        jitter = np.where(frame.nested, SPREADS[0] / spread, frame.scale == 0)
+        return gaussian._replace(mean=frame.loc + jitter * gaussian.mean)
 
     def log_density(self, inputs: Inputs, q: Q, z: Array) -> Array:
         return self.joint.search_density(inputs, q, z)

@@ -1,10 +1,10 @@
-"""Weigh one θ against the true posterior, and q(x | θ) against the true likelihood.
+"""Integrate a large field out at one θ, and weigh q(x | θ) against the likelihood.
 
 The field's posterior is q(x | θ) exp(Σ δ), where δ = log likelihood − log t by row.
 Tilting each group of rows by its own δ shows how far q is off, and corrects it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,9 @@ from jax import Array, lax
 from cvi.graph.model import Values
 from cvi.linalg import Rows
 from cvi.linalg.rows import scatter
-from cvi.messages.batching import batch_size, batched, select
+from cvi.messages.batching import select
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD, Field, Refit
-from cvi.messages.hierarchy import Level
 from cvi.messages.joint import Joint
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
@@ -35,46 +34,25 @@ class Tilt(NamedTuple):
 
 class Probe(NamedTuple):
     values: Values  # The outer latents, constrained.
-    levels: Mapping[str, Level]
-    bound: Array  # L(θ).
-    mean: Any = None
-    precision: Any = None
-    draws: Any = None  # Of the field, with the two below.
-    log_weights: Any = None  # log p − log q(x | θ).
-    tilt: Tilt | None = None
+    bound: Any  # L(θ).
+    mean: Any
+    precision: Any
+    tilt: Tilt | None  # None if the field is Gaussian.
 
 
-def probe(
-    joint: Joint, inputs: Inputs, q: Q, theta: Array, noise: Array, tilted: bool
-) -> Probe:
+def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Probe:
     """Probe θ, with pseudo-observations of its own."""
     placed, density = joint.outer_density(inputs, q, theta)
     values = placed.values
     outer, field = {name: values[name] for name in joint.outer.names}, joint.field
-    if not field:
-        return Probe(outer, placed.levels, density)
+    assert field
     if joint.outer.size and field.likelihoods:
         pseudo, refit = refine(field, inputs, values, q[FIELD])
     else:
         pseudo, refit = q[FIELD], field.refit(inputs, values, q[FIELD])
-    mean, precision, predictors = refit.conditional
-    draws = mean + jax.vmap(precision.correlate)(noise)
-    result = Probe(outer, placed.levels, density + refit.bound, mean, precision, draws)
-    if not field.likelihoods:
-        return result
-
-    def mismatch(x: Array) -> Any:
-        parts = zip(field.likelihoods, pseudo, predictors, strict=True)
-        return sum(
-            jnp.sum(likelihood.bind(inputs.data, values)(a(x)) - t.log_density(a(x)))
-            for likelihood, t, a in parts
-        )
-
-    batch = batch_size(sum(x.rows for x in field.likelihoods) / 4)
-    mismatches = batched(mismatch, draws, batch) if len(noise) else jnp.zeros(0)
-    log_weights = result.bound + mismatches - sum(refit.excess)
-    found = tilt(field, inputs, values, pseudo, refit) if tilted else None
-    return result._replace(log_weights=log_weights, tilt=found)
+    found = tilt(field, inputs, values, pseudo, refit) if field.likelihoods else None
+    mean, precision, _ = refit.conditional
+    return Probe(outer, density + refit.bound, mean, precision, found)
 
 
 def refine(

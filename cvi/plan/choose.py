@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+from numpyro.distributions import constraints
 
 from cvi.graph.cost import cost
 from cvi.graph.model import Data, Factor, Model
+from cvi.graph.supports import unwrapped
 from cvi.linalg import Structure
 from cvi.messages.block import Block, Inputs
 from cvi.messages.constants import Constants
 from cvi.messages.field import FIELD
 from cvi.messages.joint import OUTER, Joint
 from cvi.messages.packing import Packing
-from cvi.messages.quadrature import Pseudo
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
 from cvi.plan.field import find_field, widest_field
 from cvi.plan.joint import MAX_OUTER, describe, joint_blocks, make_joint
@@ -51,20 +51,32 @@ class Plan:
         rest = not self.factorised or self.factorised.unique
         return concave and rest and not self.joint.outer.size
 
+    @property
+    def tame(self) -> bool:
+        """Whether it has only scales outside a log-concave field, so no mirror images."""
+        joint, latents = self.joint, self.model.latents
+        likelihoods = joint.field.likelihoods if joint.field else ()
+        supports = (unwrapped(latents[name].support) for name in joint.outer.names)
+        scales = not any(type(x) is type(constraints.real) for x in supports)
+        return scales and all(x.predictor.log_concave for x in likelihoods)
+
     @cached_property
     def work(self) -> float:
         """Of evaluating the model once."""
         rows = [factor.log_prob for factor in self.model.factors.values()]
         return max(cost(rows).work, self.joint.cost.work)
 
-    def centring(self) -> dict[str, Any]:
+    @property
+    def joint_blocks(self) -> tuple[Block, ...]:
+        return tuple(b for b in self.blocks if b.name in (FIELD, OUTER))
+
+    def centring(self, data: Data) -> dict[str, Any]:
         """The layout that a search begins with, less the field's structure."""
-        shapes = {name: self.model.latents[name].shape for name in self.joint.effects}
-        return {OUTER: {n: Pseudo(np.zeros(s), np.ones(s)) for n, s in shapes.items()}}
+        return {OUTER: self.joint.centring(data)}
 
     def inputs(self, data: Data) -> Inputs | None:
         """Pair data with the field's structure; None if the field is too costly."""
-        layout = self.centring()
+        layout = self.centring(data)
         if not self.find_structure:
             return Inputs(data, layout)
         structure = self.find_structure(data)

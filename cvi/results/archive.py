@@ -18,8 +18,10 @@ import jax
 import numpy as np
 
 from cvi import families
+from cvi.correct.verdict import Diagnostics
+from cvi.guide.interpolated import Interpolated
 from cvi.guide.marginals import Bounded, Members
-from cvi.guide.particles import Particles
+from cvi.guide.particles import DrawnField, Particles
 from cvi.guide.posterior import Posterior
 from cvi.linalg.arrow import ArrowFactor
 from cvi.linalg.band import BandFactor
@@ -33,9 +35,8 @@ from cvi.results.outline import Entry
 from cvi.results.rows import Witness
 from cvi.results.signature import Blank, BlankFrame, Signature
 from cvi.results.source import Record
-from cvi.results.verdict import Diagnostics
 
-FORMAT, VERSION, HEADER = "numpyro-cvi fit", 1, "fit.json"
+FORMAT, VERSION, HEADER = "numpyro-cvi fit", 2, "fit.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,8 @@ TYPES: dict[str, type] = {
     "part.members": Members,
     "part.bounded": Bounded,
     "part.particles": Particles,
+    "part.drawn_field": DrawnField,
+    "part.interpolated": Interpolated,
     "precision.dense": DenseFactor,
     "precision.blocks": BlockFactor,
     "precision.band": BandFactor,

@@ -14,6 +14,7 @@ from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.infer import NUTS
 
+from cvi.correct.verdict import Diagnostics
 from cvi.devices.scope import working
 from cvi.guide.posterior import Posterior, generator
 from cvi.plan.table import Table
@@ -24,7 +25,6 @@ from cvi.results.outline import DETERMINISTIC, LATENT, named, select
 from cvi.results.predict import predict
 from cvi.results.signature import retrace, sign, verify
 from cvi.results.source import Source
-from cvi.results.verdict import Diagnostics
 
 
 class History(NamedTuple):
@@ -40,7 +40,9 @@ class Fit:
     """A fitted posterior, which every method describes.
 
     Attributes:
-        elbo: The ELBO before any reweighting; the log evidence if the fit is exact.
+        elbo: The ELBO of q, before any correction.
+        log_evidence: log p(y). NaN under an improper prior, or if q was not weighed.
+        log_evidence_error: Its standard error.
         converged: Whether the start that was kept met the stop rule.
         diagnostics: The verdict, with its reason and remedy.
         plan: Each latent's block and family, and each factor's method.
@@ -54,6 +56,8 @@ class Fit:
     _history: History
     _source: Source
     _resume: dict[str, np.ndarray] = field(default_factory=dict)
+    log_evidence: float = math.nan
+    log_evidence_error: float = math.nan
 
     @property
     def elbo_trace(self) -> np.ndarray:
@@ -238,6 +242,7 @@ class Fit:
             "record": source.record,
             "signature": signature,
             "resume": self._resume,
+            "evidence": (self.log_evidence, self.log_evidence_error),
         }
         archive.write(path, content)
 
@@ -340,7 +345,13 @@ def load(
         History(**saved["history"]),
         Source(model, None, graph, data, saved["record"], signature),
         saved["resume"],
+        *saved.get("evidence", known_evidence(saved)),
     )
+
+
+def known_evidence(saved: Mapping[str, Any]) -> tuple[float, ...]:
+    """Format version 1 has none, but the ELBO of an exact fit is its evidence."""
+    return (saved["elbo"], 0.0) if saved["diagnostics"].verdict == "exact" else ()
 
 
 def default_generator() -> np.random.Generator:

@@ -17,8 +17,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from cvi.correct.correction import Corrector
+from cvi.correct.error import ENOUGH_ESS, MAX_K, Report, Undefined, Worst, moment_gap
+from cvi.correct.space import join
+from cvi.correct.undefined import NEGLIGIBLE
+from cvi.correct.weights import Weights, shared_ess
 from cvi.devices.sharded import fetch
-from cvi.engine.weights import NEGLIGIBLE_MASS, SOUND_K, Evidence, Undefined, weigh
 from cvi.families.host import draw_members
 from cvi.graph.cost import cost
 from cvi.graph.model import Data, Values
@@ -36,6 +40,7 @@ MAX_ROUNDS = 16
 MAX_MEMBERS = 500  # Weights in more dimensions than this are never sound.
 MAX_STORED = 20_000_000
 RARE = 0.01  # The least variance of an indicator, so that rare states do not count.
+CUT = "The plan cuts dependences, so trust the means more than the sds."
 
 
 class Weighed(NamedTuple):
@@ -45,14 +50,11 @@ class Weighed(NamedTuple):
     indicators: dict[str, Array]  # Their means given each draw, by discrete latent.
 
 
-def assess(
-    plan: Factorised, inputs: Inputs, q: Q, rng: np.random.Generator
-) -> Evidence:
+def assess(plan: Factorised, inputs: Inputs, q: Q, corrector: Corrector) -> Report:
     sites = tuple(site for b in plan.blocks for site in b.sites or (b.latent,))
-    cut = sum(math.prod(block.form.batch_shape) for block in plan.blocks) > 1
-    test = make_test(plan)
+    test, rng = make_test(plan), corrector.rng
     if test.count < FEWEST_DRAWS or test.members > MAX_MEMBERS:
-        return Evidence(sites, math.inf, 0.0, reweighted=False, cut=cut)
+        return Report(sites, "test")
     tempered, probabilities = jax.device_get(test.prepare(q))
     rounds = []
     for _ in range(test.rounds):
@@ -60,34 +62,39 @@ def assess(
         rounds.append(
             (new, fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, new)))
         )
-        draws, found = jax.tree.map(lambda *xs: np.concatenate(xs), *rounds)
-        truth = weigh(found.log_p - found.log_proposal)
+        corrector.watch("weights", test.count * test.cost[0])
+        draws, found = join(rounds)
+        truth = Weights(found.log_p - found.log_proposal)
+        fitted = Weights(found.log_q - found.log_proposal)
+        ess = max(truth.ess, shared_ess(truth, fitted))
         # More draws help only where the weights are sound, but too few.
-        if truth.ess > 2 * Evidence.needed_ess or not truth.pareto_k < SOUND_K:
+        if ess > ENOUGH_ESS or not truth.pareto_k < MAX_K:
             break
-    fitted = weigh(found.log_q - found.log_proposal)
-    gaps = [
-        probability_gap(
-            found.indicators[b.latent], truth.values, probabilities[b.latent]
+    gap = max(
+        Worst(
+            probability_gap(
+                found.indicators[b.latent], truth.values, probabilities[b.latent]
+            ),
+            b.latent,
         )
         if b.form.discrete
-        else moment_gap(draws[b.latent], truth.values, fitted.values)
+        else moment_gap({b.latent: draws[b.latent]}, truth.values, fitted.values)
         for b in plan.blocks
-    ]
-    share = fitted.values[~(found.log_p < np.inf)].sum()
-    undefined = Undefined(share, {}) if share >= NEGLIGIBLE_MASS else None
-    return Evidence(
-        sites, truth.pareto_k, truth.ess, False, max(gaps), cut, undefined=undefined
     )
-
-
-def moment_gap(x: np.ndarray, truth: np.ndarray, fitted: np.ndarray) -> float:
-    """The largest change that the weights make to a mean or an sd, in posterior sds."""
-    x = np.clip(np.nan_to_num(x.reshape(len(x), -1)), -1e150, 1e150)
-    mean, centre = truth @ x, fitted @ x
-    sd, spread = np.sqrt(truth @ (x - mean) ** 2), np.sqrt(fitted @ (x - centre) ** 2)
-    error = np.maximum(np.abs(mean - centre), np.abs(sd - spread))
-    return float(np.max(error / np.maximum(sd, 1e-150)))
+    share = fitted.values[~(found.log_p < np.inf)].sum()
+    cut = sum(math.prod(block.form.batch_shape) for block in plan.blocks) > 1
+    return Report(
+        sites,
+        "test",
+        Worst(ess, gap.where or sites[0]),
+        truth.pareto_k,
+        len(truth.values),
+        bias=gap,
+        undefined=Undefined(share, {}) if share >= NEGLIGIBLE else None,
+        remedy=CUT if cut else "",
+        log_evidence=truth.log_mean,
+        log_evidence_error=truth.log_mean_error,
+    )
 
 
 def probability_gap(x: np.ndarray, truth: np.ndarray, fitted: np.ndarray) -> float:

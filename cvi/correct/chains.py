@@ -1,0 +1,125 @@
+"""Hamiltonian chains that move in step, on the host, around one compiled gradient.
+
+The integrator follows a standard normal exactly, by a rotation, and is kicked by the
+rest of the density (Shahbaba et al., 2014). The better q is, the longer its steps.
+"""
+
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from cvi.correct.metric import Metric
+from cvi.correct.space import Points, Space, Watch, join
+
+DIVERGENT = 1000.0  # An error in the energy, as in Stan.
+SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
+QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was.
+MAX_STEPS = 128
+CALL = 1e5  # The work that a call costs, whatever it computes.
+
+
+@dataclass
+class Chains:
+    """`space.evaluate` must give the gradient as its points' `extra`."""
+
+    space: Space
+    points: Points
+    rng: np.random.Generator
+    watch: Watch
+    metric: Metric
+    step: np.ndarray  # Of each chain.
+    time: float = QUARTER_TURN  # Of a trajectory, on average.
+    spent: float = 0.0
+    divergences: int = 0
+    crossings: list[tuple[Points, Points]] = field(default_factory=list)  # Into NaN.
+
+    @property
+    def steps(self) -> float:
+        """In a trajectory, on average."""
+        return float(np.clip(self.time / np.median(self.step), 1, MAX_STEPS))
+
+    @property
+    def call(self) -> float:
+        """The work of one step of every chain."""
+        return CALL + len(self.step) * self.space.work
+
+    def move(self) -> np.ndarray:
+        """Make one transition of every chain, and give its chances of acceptance."""
+        rng, count = self.rng, len(self.step)
+        steps = int(self.steps * rng.uniform(0.5, 1.5) + rng.uniform()) or 1
+        # Steps of many sizes reach into necks that the usual one would jump over.
+        step = self.step * np.where(
+            rng.uniform(size=count) < 0.1,
+            rng.uniform(0.1, 0.8, count),
+            rng.uniform(0.8, 1.2, count),
+        )
+        with np.errstate(all="ignore"):
+            end, error = self.integrate(step[:, None], steps)
+        chance = np.exp(-error.clip(0))
+        self.points = choose(rng.uniform(size=count) < chance, end, self.points)
+        self.spent += steps * self.call
+        self.watch("moves", steps * self.call)
+        return chance
+
+    def integrate(self, step: np.ndarray, steps: int) -> tuple[Points, np.ndarray]:
+        """Give the end of a trajectory, and its error in the energy."""
+        metric, points, cos, sin = self.metric, self.points, np.cos(step), np.sin(step)
+        z = metric.whiten(points.noise)
+        momentum = self.rng.standard_normal(z.shape)
+        start = np.sum(momentum**2, axis=1) / 2 - points.log_density
+        error, kick = np.zeros(len(z)), (metric.pull(points.extra) + z) * step / 2
+        alive = np.ones(len(z), bool)
+        for _ in range(steps):
+            momentum += kick
+            z, momentum = cos * z + sin * momentum, cos * momentum - sin * z
+            before, points = points, self.space.evaluate(metric.place(z))
+            kick = (metric.pull(points.extra) + z) * step / 2
+            momentum += kick
+            energy = np.einsum("ij,ij->i", momentum, momentum) / 2 - points.log_density
+            if (ended := alive & ~(np.abs(energy - start) < DIVERGENT)).any():
+                self.note(ended, error < SOUND, before, points)
+                alive &= ~ended
+                if not alive.any():
+                    break
+            if not alive.all():  # The rest wait at the centre, where nothing is slow.
+                z[~alive] = momentum[~alive] = kick[~alive] = 0
+            error = energy - start
+        return points, np.where(alive, error, np.inf)
+
+    def note(
+        self, ended: np.ndarray, sound: np.ndarray, before: Points, after: Points
+    ) -> None:
+        """Sort trajectories that ended early. To leave the support is no divergence."""
+        crossed = ended & sound & ~(after.log_density < np.inf)
+        outside = ended & sound & (after.log_density == -np.inf)
+        self.divergences += int(np.sum(ended & ~crossed & ~outside))
+        if crossed.any():
+            self.crossings.append((before.take(crossed), after.take(crossed)))
+
+    def run(self, length: int, acceptance: float | None = None) -> Points:
+        """Move so many times; adapt each chain's step if an `acceptance` is given."""
+        visited, logs = [], []
+        for index in range(length):
+            chance = self.move()
+            visited.append(self.points)
+            if acceptance:
+                change = (chance - acceptance) / np.sqrt(1 + index / 2)
+                self.step = np.minimum(self.step * np.exp(change), QUARTER_TURN)
+                logs.append(np.log(self.step))
+        if acceptance:
+            self.step = np.exp(np.mean(logs[length // 2 :], axis=0))
+        return join(visited)
+
+    def tune(self, points: Points) -> None:
+        """Fit the metric to some draws, and the time to their widest direction."""
+        self.metric = Metric.fit(points.noise, points.extra)
+        spread = self.metric.whiten(points.noise).std(axis=0)
+        self.time = QUARTER_TURN * max(spread.max(), 1.0)
+
+
+def choose(which: np.ndarray, a: Points, b: Points) -> Points:
+    def where(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.where(which.reshape(-1, *[1] * (x.ndim - 1)), x, y)
+
+    return jax.tree.map(where, a, b)

@@ -1,0 +1,143 @@
+"""Weights first; then moves, if the weights do not suffice."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvi.correct.error import (
+    DISTINCT,
+    ENOUGH_ESS,
+    Report,
+    Worst,
+    moment_gap,
+    weighted_ess,
+)
+from cvi.correct.moves import move, starts
+from cvi.correct.space import Points, Space, Watch
+from cvi.correct.undefined import behind_weights
+from cvi.correct.weights import Sample, draw, shared_ess
+
+# The worst of many latents is off by over three standard errors, so by default the
+# correction aims well above the effective draws that the verdict asks for.
+AIM = 1000
+# Work is counted in additions, of which a core does about 10⁹ in a second.
+FIRST_WORK, FIRST_DRAWS, FEWEST_DRAWS = 3e8, 4096, 64
+BUDGET = 1e11  # For the default aim, and in proportion for a higher one.
+DRAWS_PER_EFFECTIVE = 16  # The most that weights may take: moves need about so many.
+FEWEST_GRADIENTS = 6000  # With fewer, chains cannot give the verdict what it needs.
+MAX_STORED = 20_000_000
+CHAINS = 8
+USABLE_ESS = 50  # With fewer effective draws, q itself is the better guess.
+CORRECT = "Let the fit be corrected, with correct=True."
+
+
+@dataclass
+class Corrector:
+    """The correction of some sites, to so many effective draws."""
+
+    sites: tuple[str, ...]
+    wanted: int | None  # Effective draws, if not the default.
+    rng: np.random.Generator
+    show: Watch  # Hears the share of the budget that has been spent.
+    spent: float = 0.0
+
+    @property
+    def needed(self) -> float:
+        """The effective draws that the verdict asks for."""
+        return max(self.wanted or 0, ENOUGH_ESS)
+
+    @property
+    def aim(self) -> float:
+        return max(self.wanted or 0, AIM)
+
+    @property
+    def budget(self) -> float:
+        return BUDGET * self.aim / AIM
+
+    def watch(self, stage: str, work: float) -> None:
+        self.spent += work
+        self.show(stage, min(self.spent / self.budget, 1))
+
+    def first_draws(self, space: Space) -> Sample:
+        """As many as cost little, and at least enough to tell how good q is."""
+        count = min(FIRST_WORK / space.work, MAX_STORED / 10 / space.stored)
+        count = int(np.clip(count, FEWEST_DRAWS, FIRST_DRAWS))
+        return draw(space, self.rng, count, self.watch)
+
+    def extend(self, space: Space, sample: Sample, count: float) -> Sample:
+        if (lacking := int(count) - len(sample)) <= 0:
+            return sample
+        return sample + draw(space, self.rng, lacking, self.watch)
+
+    def most_draws(self, space: Space) -> float:
+        stored = MAX_STORED / space.stored * self.aim / AIM
+        return min(DRAWS_PER_EFFECTIVE * self.aim, self.budget / space.work, stored)
+
+    def weigh(self, space: Space, sample: Sample) -> tuple[Sample, Report]:
+        """Add draws for as long as the aim looks to be within their reach."""
+        most, ess = self.most_draws(space), sample.posterior.ess
+        while True:
+            if (needed := len(sample) * self.aim / ess) > most:
+                return sample, self.report(space, sample)
+            if ess < self.aim:  # By stages, since few draws flatter their weights.
+                count = min(1.2 * needed, 4 * len(sample), most + 1)
+                sample = self.extend(space, sample, max(count, len(sample) + 1))
+                ess = sample.posterior.ess
+                continue
+            report = self.report(space, sample)
+            assert report.ess
+            if (ess := report.ess.value) >= self.aim or report.heavy:
+                return sample, report
+
+    def report(self, space: Space, sample: Sample) -> Report:
+        weights = sample.posterior
+        used = weights.values > 0
+        values = sample.points.take(used).values
+        return Report(
+            self.sites,
+            "weights",
+            weighted_ess(values, weights.values[used]),
+            weights.pareto_k,
+            len(sample),
+            distinct=int(np.minimum(weights.values * 20 * DISTINCT, 1).sum()),
+            undefined=behind_weights(space, sample),
+            log_evidence=weights.log_mean,
+            log_evidence_error=weights.log_mean_error,
+        )
+
+    def test(self, space: Space, sample: Sample) -> Report:
+        """Judge q as it is, by how far the weights would move its means and sds.
+
+        Both weightings share their draws, so the effective number is that of the
+        difference: the nearer q is, the fewer draws show it.
+        """
+        report = self.report(space, sample)
+        truth, fitted = sample.posterior.values, sample.fitted.values
+        assert report.ess
+        gap = moment_gap(sample.points.values, truth, fitted)
+        ess = max(report.ess.value, shared_ess(sample.posterior, sample.fitted))
+        ess = Worst(float(ess), gap.where or report.ess.where)
+        return replace(
+            report, method="test", ess=ess, bias=gap, distinct=None, remedy=CORRECT
+        )
+
+    def can_move(self, space: Space) -> bool:
+        return FEWEST_GRADIENTS * space.work < self.budget
+
+    def move(
+        self, space: Space, sample: Sample, report: Report
+    ) -> tuple[Points, Report]:
+        noise = starts(sample, CHAINS, self.rng)
+        left = max(self.budget - self.spent, FEWEST_GRADIENTS * space.work)
+        return move(space, noise, report, self.aim, left, self.rng, self.watch)
+
+    def salvage(self, space: Space, sample: Sample) -> Sample:
+        """Spend what weights may, if that can give the verdict its effective draws."""
+        most = self.most_draws(space)
+        hopeful = sample.posterior.ess * most / len(sample) > self.needed
+        return self.extend(space, sample, most) if hopeful else sample
+
+    def weights(self, sample: Sample, report: Report) -> np.ndarray:
+        """Those of the posterior, unless q is to be returned or they are useless."""
+        usable = report.method == "weights" and sample.posterior.ess > USABLE_ESS
+        return (sample.posterior if usable else sample.fitted).values

@@ -1,0 +1,172 @@
+"""The Monte Carlo error of draws, latent by latent, and the published limits on it.
+
+Effective draws in bulk and tails, and rank R-hat, are those of Vehtari et al. (2021).
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpyro.diagnostics import effective_sample_size, gelman_rubin
+from scipy.special import ndtri
+
+from cvi.correct.space import Draws
+
+ENOUGH_ESS, MAX_RHAT, TAIL = 400, 1.01, 0.05  # Vehtari et al. (2021).
+MAX_K = 0.7  # Vehtari et al. (2024).
+DISTINCT = 1000  # Values, so that 25 lie beyond each end of a 95% interval.
+# What those effective draws leave unknown anyway: three standard errors of a mean, in
+# sds, and one of the probability beyond an end of a 95% interval.
+MAX_BIAS = 3 / ENOUGH_ESS**0.5
+MAX_MISSED = (0.025 * 0.975 / ENOUGH_ESS) ** 0.5
+CHUNK = 500_000  # The numbers that are ranked at once.
+
+
+class Worst(NamedTuple):
+    """The worst value of a measure, and the entry of a latent that has it."""
+
+    value: float
+    where: str = ""
+
+
+class Undefined(NamedTuple):
+    """Where the density is NaN, although the posterior seems to go on."""
+
+    share: float  # Of the posterior's mass, by a cautious guess.
+    point: Draws  # Values of some latents there, without an axis of draws.
+    sites: tuple[str, ...] = ()  # Those whose density is NaN there.
+
+
+@dataclass(frozen=True)
+class Report:
+    """What was measured of the fit of some latents; None where nothing was."""
+
+    sites: tuple[str, ...]
+    method: str  # "weights", "moves", "exact", or "test" if q is left as it is.
+    ess: Worst | None = None
+    pareto_k: float | None = None
+    weighed: int = 0  # The draws behind k.
+    rhat: Worst | None = None
+    divergent: float = 0.0  # A share of the trajectories.
+    distinct: int | None = None
+    bias: Worst | None = None  # An error that is known to remain, in posterior sds.
+    undefined: Undefined | None = None
+    remedy: str = ""  # If a test fails.
+    log_evidence: float = np.nan
+    log_evidence_error: float = np.nan
+
+    @property
+    def heavy(self) -> bool:
+        """Whether the fit rests on weights whose tail is too heavy for their number."""
+        if self.pareto_k is None or self.method == "moves":
+            return False
+        return not self.pareto_k < min(1 - 1 / np.log10(self.weighed), MAX_K)
+
+    @property
+    def unmixed(self) -> bool:
+        return self.rhat is not None and not self.rhat.value < MAX_RHAT
+
+    @property
+    def biased(self) -> bool:
+        return self.bias is not None and not self.bias.value < MAX_BIAS
+
+    def meets(self, ess: float) -> bool:
+        """Whether every limit is kept, with so many effective draws."""
+        faults = self.heavy, self.unmixed, self.biased, self.undefined
+        many = self.ess is not None and self.ess.value >= ess
+        varied = self.distinct is None or self.distinct >= DISTINCT
+        return many and varied and not any(faults) and self.divergent < MAX_MISSED
+
+    def is_within(self, ess: float) -> bool:
+        """Whether its bias is also less than the error of so many effective draws."""
+        return self.meets(ess) and not (self.bias and self.bias.value > ess**-0.5)
+
+
+def columns(draws: Draws) -> Iterator[tuple[np.ndarray, Callable[[int], str]]]:
+    """The entries that vary, some at a time as rows, with a way to name each."""
+    for site, x in draws.items():
+        flat = x.reshape(len(x), -1)
+        varying = np.flatnonzero((flat != flat[:1]).any(axis=0))
+        for start in range(0, len(varying), step := max(CHUNK // len(x), 1)):
+            chosen = varying[start : start + step]
+
+            def name(row: int, at: tuple = (site, x.shape[1:], chosen)) -> str:
+                return entry(at[0], at[1], at[2][row])
+
+            yield np.ascontiguousarray(flat[:, chosen].T), name
+
+
+def entry(site: str, shape: tuple[int, ...], index: int) -> str:
+    place = ",".join(map(str, np.unravel_index(index, shape)))
+    return f"{site}[{place}]" if shape else site
+
+
+def weighted_ess(draws: Draws, weights: np.ndarray) -> Worst:
+    """The fewest effective draws in any latent's bulk or tails, under weights.
+
+    A function h has Var h / Σ w² (h − E h)² of them (Owen, 2013, section 9.3).
+    """
+    kish, found = 1 / np.sum(weights**2), []
+    for x, name in columns(draws):
+        w = weights[np.argsort(x, axis=1)]
+        rank, squares = (np.cumsum(w, axis=1) - w / 2).clip(1e-12, 1 - 1e-12), w**2
+        scores = ndtri(rank), *((t - TAIL) for t in (rank < TAIL, rank > 1 - TAIL))
+        variances = 1, *[TAIL * (1 - TAIL)] * 2
+        errors = [np.einsum("ij,ij,ij->i", squares, h, h) for h in scores]
+        ess = np.min([v / e for v, e in zip(variances, errors, strict=True)], axis=0)
+        found.append(Worst(float(ess.min()), name(int(ess.argmin()))))
+    worst = min(found, default=Worst(kish))
+    # A few draws that hold all of the weight give no estimate of their own error.
+    return worst._replace(value=float(min(worst.value, kish)))
+
+
+def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst]:
+    """The fewest effective draws and the largest R-hat. The chains take turns."""
+    fewest, largest = [], []
+    for x, name in columns(draws):
+        rank = ranks(x)
+        folded = ranks(np.abs(x - np.median(x, axis=1, keepdims=True)))
+        bulk, spread, *tails = (
+            halves(h, chains)
+            for h in (ndtri(rank), ndtri(folded), rank < TAIL, rank > 1 - TAIL)
+        )
+        with np.errstate(all="ignore"):
+            times = [x.shape[1] / effective_sample_size(h) for h in (bulk, *tails)]
+            rhat = np.maximum(gelman_rubin(bulk), gelman_rubin(spread))
+        time = np.nan_to_num(np.max(times, axis=0), nan=x.shape[1])
+        rhat = np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)
+        fewest.append(Worst(float(x.shape[1] / time.max()), name(int(time.argmax()))))
+        largest.append(Worst(float(rhat.max()), name(int(rhat.argmax()))))
+    return min(fewest, default=Worst(1.0)), max(largest, default=Worst(np.inf))
+
+
+def ranks(x: np.ndarray) -> np.ndarray:
+    """By row, as fractions of one, with Blom's offsets."""
+    result, count = np.empty(x.shape), x.shape[1]
+    fractions = (np.arange(count) + 5 / 8) / (count + 1 / 4)
+    np.put_along_axis(result, np.argsort(x, axis=1), fractions, axis=1)
+    return result
+
+
+def halves(x: np.ndarray, chains: int) -> np.ndarray:
+    """Split each chain in two: from (entries, draws) to (halves, draws, entries)."""
+    length = x.shape[1] // chains // 2
+    x = x[:, : 2 * length * chains].reshape(len(x), 2, length, chains).astype(float)
+    return x.transpose(1, 3, 2, 0).reshape(2 * chains, length, -1)
+
+
+def moment_gap(draws: Draws, truth: np.ndarray, other: np.ndarray) -> Worst:
+    """The most that a mean or an sd differs between two weightings, in true sds."""
+    found = [Worst(0.0)]
+    for x, name in columns(draws):
+        x = np.clip(np.nan_to_num(x), -1e150, 1e150)
+        means = x @ truth, x @ other
+        sd, spread = (
+            np.sqrt((x - mean[:, None]) ** 2 @ weights)
+            for mean, weights in zip(means, (truth, other), strict=True)
+        )
+        gap = np.maximum(np.abs(means[0] - means[1]), np.abs(sd - spread))
+        gap /= np.maximum(sd, 1e-150)
+        found.append(Worst(float(gap.max()), name(int(gap.argmax()))))
+    return max(found)

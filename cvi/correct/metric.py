@@ -1,0 +1,71 @@
+"""The Gaussian that a chain takes the posterior for, learnt from draws and gradients.
+
+It minimises the Fisher divergence, as nutpie's does, so it is exact from a few
+draws wherever the posterior is Gaussian, and adds no noise where q is already right.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_DENSE = 200  # The leading coordinates whose correlations are learnt.
+PRIOR_DRAWS = 5  # How many draws q's own standard normal counts for.
+
+
+class Metric(NamedTuple):
+    """u = centre + scale · R z, where the symmetric R acts on the leading entries."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+    root: np.ndarray
+    inverse: np.ndarray  # Of R.
+
+    @classmethod
+    def standard(cls, size: int) -> "Metric":
+        identity = np.eye(min(size, MAX_DENSE))
+        return cls(np.zeros(size), np.ones(size), identity, identity)
+
+    @classmethod
+    def fit(cls, noise: np.ndarray, slopes: np.ndarray) -> "Metric":
+        """Solve Σ Cov(slopes) Σ = Cov(noise): first by coordinate, then as a matrix."""
+        count, dense = len(noise), min(noise.shape[1], MAX_DENSE)
+        # One draw against a wall would otherwise set a coordinate's scale.
+        slopes = slopes.clip(*np.quantile(slopes, [0.01, 0.99], axis=0))
+        u, g = noise - noise.mean(axis=0), slopes - slopes.mean(axis=0)
+        squares = [np.sum(x**2, axis=0) + PRIOR_DRAWS for x in (u, g)]
+        scale = (squares[0] / squares[1]) ** 0.25
+        a, b = (
+            (x.T @ x + (PRIOR_DRAWS + dense / 2) * np.eye(dense)) / count
+            for x in ((u / scale)[:, :dense], (g * scale)[:, :dense])
+        )
+        half, inverse = power(b, 0.5), power(b, -0.5)
+        root = power(inverse @ power(half @ a @ half, 0.5) @ inverse, 0.5)
+        metric = cls(noise.mean(axis=0), scale, root, np.linalg.inv(root))
+        pull = metric.pull(slopes.mean(axis=0)[None])
+        return metric._replace(centre=metric.place(pull)[0])
+
+    def place(self, z: np.ndarray) -> np.ndarray:
+        return self.centre + self.scale * leading(z, self.root)
+
+    def whiten(self, noise: np.ndarray) -> np.ndarray:
+        return leading((noise - self.centre) / self.scale, self.inverse)
+
+    def pull(self, slopes: np.ndarray) -> np.ndarray:
+        """A gradient in u, as one in z."""
+        return leading(slopes * self.scale, self.root)
+
+    @property
+    def log_det(self) -> float:
+        return float(np.log(self.scale).sum() + np.linalg.slogdet(self.root)[1])
+
+
+def leading(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    if len(matrix) == x.shape[1]:
+        return x @ matrix
+    return np.hstack([x[:, : len(matrix)] @ matrix, x[:, len(matrix) :]])
+
+
+def power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    """Of a positive definite matrix."""
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.maximum(values, 1e-14 * values[-1]) ** exponent @ vectors.T

@@ -1,0 +1,97 @@
+"""Look for modes that the corrected draws lack: other starts', and single groups'."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cvi.correct.error import MAX_BIAS
+from cvi.correct.space import Draws
+
+NEAR = 5.0  # The nats by which two ELBOs may misjudge the odds of their modes.
+SCAN, ZOOM = 48, 16  # The points on each side of a scan, and in each closer look.
+PRIOR_SDS, FARTHEST = 5.0, 1e4  # A scan's reach: in prior sds, but at most in its own.
+SHORTFALL = 10.0  # Draws lack a mode if they give it this many times too little.
+
+
+class Peaks(NamedTuple):
+    """By latent: the highest peak of its profile other than the one that q is on."""
+
+    offset: np.ndarray
+    share: np.ndarray  # Of the profile's mass.
+    undefined: np.ndarray  # The share within an sd beyond where it turns NaN.
+
+
+def matters(share: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """Whether so much mass, so many sds away, would move a variance or a quantile."""
+    return share * (1 + distance**2) > 2 * MAX_BIAS
+
+
+def is_lacking(mode: Draws, posterior: Draws, lag: float, log_mass: float) -> bool:
+    """Whether draws miss a mode that trails the best by `lag` and may matter.
+
+    Its own draws mark it out, and its ELBO shows that it holds exp(`log_mass`).
+    """
+    inside, distance = True, 0.0
+    for site, x in mode.items():
+        x, draws = (y.reshape(len(y), -1) for y in (x, posterior[site]))
+        low, high = np.nanmin(x, axis=0), np.nanmax(x, axis=0)
+        margin = (high - low) / 4
+        inside &= np.all((draws >= low - margin) & (draws <= high + margin), axis=1)
+        squares = np.nanmean((x - draws.mean(axis=0)) ** 2, axis=0)
+        with np.errstate(all="ignore"):
+            distance = max(distance, np.nan_to_num(squares / draws.var(axis=0)).max())
+    if lag > NEAR and not matters(np.exp(-lag), np.sqrt(distance)):
+        return False
+    return bool(np.mean(inside) < np.exp(min(log_mass, 0)) / 2)
+
+
+def scan(
+    heights: Callable[[np.ndarray], np.ndarray],
+    sd: np.ndarray,
+    prior_centre: np.ndarray,
+    prior_sd: np.ndarray,
+) -> Peaks:
+    """Follow many profiles over their priors' ranges, in ever longer steps."""
+    reach = np.nan_to_num(np.abs(prior_centre) + PRIOR_SDS * prior_sd, nan=np.inf)
+    extent = np.arcsinh(np.minimum(reach / sd, FARTHEST) / 2)
+    offsets = 2 * sd * np.sinh(np.outer(np.linspace(-1, 1, 2 * SCAN), extent))
+    found = heights(offsets)
+    nan, found = np.isnan(found), np.where(found < np.inf, found, -np.inf)
+    # From the mean the profile rises to q's own peak, and then falls to a valley.
+    own = np.vstack([uphill(found[:SCAN][::-1])[::-1], uphill(found[SCAN:])])
+    widths = np.gradient(offsets, axis=0)
+    log_own = log_sum(np.where(own, found, -np.inf), widths)
+    rim = own & (np.roll(nan, 1, axis=0) | np.roll(nan, -1, axis=0))
+    rim[[0, -1]] = False
+    undefined = np.exp(log_sum(np.where(rim, found, -np.inf), sd) - log_own)
+
+    found = np.where(own, -np.inf, found)
+    exists = np.isfinite(found).any(axis=0)
+    for _ in range(3):
+        best = found.argmax(axis=0)[None]
+        peak, width = (np.take_along_axis(x, best, 0)[0] for x in (offsets, widths))
+        coarse = log_sum(found, widths)
+        offsets = peak + np.outer(np.linspace(-1, 1, ZOOM), np.maximum(width, 3 * sd))
+        found, widths = heights(offsets), np.gradient(offsets, axis=0)
+        found = np.where(found < np.inf, found, -np.inf)
+    share = 1 / (1 + np.exp(log_own - np.fmax(coarse, log_sum(found, widths))))
+    return Peaks(peak, np.nan_to_num(share * exists), np.nan_to_num(undefined))
+
+
+def uphill(heights: np.ndarray) -> np.ndarray:
+    """Mark the points along axis 0 that come before the first rise after a fall."""
+    change = np.diff(heights, axis=0, prepend=heights[:1])
+    fallen = np.logical_or.accumulate(change < 0, axis=0)
+    return ~np.logical_or.accumulate(fallen & (change > 0), axis=0)
+
+
+def log_sum(heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    return np.logaddexp.reduce(heights + np.log(widths), axis=0)
+
+
+def lacking_peaks(mean: np.ndarray, peaks: Peaks, draws: np.ndarray) -> np.ndarray:
+    """By latent, whether its other peak matters, and too few draws get halfway there."""
+    distance = np.abs(mean + peaks.offset - draws.mean(axis=0)) / draws.std(axis=0)
+    beyond = np.mean((draws - mean) / peaks.offset > 0.5, axis=0)
+    return matters(peaks.share, distance) & (beyond < peaks.share / SHORTFALL)

@@ -1,0 +1,52 @@
+"""The posterior as seen through q: a density over the noise that q maps to latents."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+Draws = dict[str, np.ndarray]  # By site, with draws along the first axis.
+Watch = Callable[[str, float], None]  # Hears of each piece of work, and may raise.
+
+
+class Points(NamedTuple):
+    """Some values of the noise u, each mapped to latents T(u)."""
+
+    noise: np.ndarray
+    log_density: np.ndarray  # log p(y, T(u)) + log |det ∂T/∂u|.
+    values: Draws
+    extra: Any = None  # Whatever else the map computes, such as the gradient.
+
+    def take(self, rows: Any) -> "Points":
+        return jax.tree.map(lambda x: x[rows], self)
+
+
+@dataclass(frozen=True)
+class Space:
+    """If q is the posterior, the density is the evidence times a standard normal."""
+
+    size: int
+    rough: int  # The leading coordinates; in the others q is known to be right.
+    work: float  # Of one point, in additions.
+    batch: int  # The points that are best evaluated at once.
+    evaluate: Callable[[np.ndarray], Points]
+    width: int = (
+        0  # The latents that come with a point, beyond one for each coordinate.
+    )
+
+    @property
+    def stored(self) -> int:
+        return max(self.size + self.width, 1)
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Concatenate pytrees of arrays."""
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+
+
+def log_normal(noise: np.ndarray) -> np.ndarray:
+    """The standard normal's log density, by row."""
+    squares = np.einsum("ij,ij->i", noise, noise)
+    return -(squares + noise.shape[1] * np.log(2 * np.pi)) / 2

@@ -1,0 +1,136 @@
+"""Importance sampling in noise space, from a standard normal with long whiskers."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpyro.infer.importance import _psis_khat
+from scipy.special import logsumexp, ndtri
+
+from cvi.correct.space import Points, Space, Watch, join, log_normal
+
+# A q that is too narrow has flat weights on its own draws, so now and then a coordinate
+# is drawn from a Cauchy. These are its scale, and how many such a point has on average.
+WHISKER, WHISKERS = 2.0, 0.5
+EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit a shape to.
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Importance weights. A draw without a density has none, so see `undefined`."""
+
+    log_ratios: np.ndarray
+
+    @cached_property
+    def logs(self) -> np.ndarray:
+        return np.where(self.log_ratios < np.inf, self.log_ratios, -np.inf)
+
+    @cached_property
+    def log_mean(self) -> float:
+        return float(logsumexp(self.logs) - np.log(len(self.logs)))
+
+    @property
+    def log_mean_error(self) -> float:
+        return float(np.sqrt(max(1 / self.ess - 1 / len(self.logs), 0)))
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """They sum to one."""
+        if self.log_mean == -np.inf:
+            return np.full(len(self.logs), 1 / len(self.logs))
+        values = np.exp(self.logs - self.logs.max())
+        return values / values.sum()
+
+    @property
+    def ess(self) -> float:
+        return float(1 / np.sum(self.values**2))
+
+    @cached_property
+    def pareto_k(self) -> float:
+        """The shape of the tail, by the fit of Vehtari et al. (2024).
+
+        That fit ignores scale, so on even weights it would describe their last digits.
+        There Hill's estimate, from the same largest weights, takes its place.
+        """
+        if self.log_mean == -np.inf:
+            return np.inf
+        if self.values.max() * np.isfinite(self.logs).sum() < EVEN:
+            top = np.sort(self.logs[np.isfinite(self.logs)])
+            top = top[-1 - int(min(len(top) / 5, 3 * len(top) ** 0.5)) :]
+            return float(np.mean(top - top[0]))
+        with warnings.catch_warnings(action="ignore"):  # An infinite k says as much.
+            return float(_psis_khat(self.logs))
+
+
+def shared_ess(a: Weights, b: Weights) -> float:
+    """The effective draws behind a difference of two weightings of the same draws."""
+    return float(1 / max(np.sum((a.values - b.values) ** 2), 1e-12))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Draws from the proposal, which weights make into the posterior or into q."""
+
+    points: Points
+    log_proposal: np.ndarray
+
+    @cached_property
+    def posterior(self) -> Weights:
+        return Weights(self.points.log_density - self.log_proposal)
+
+    @cached_property
+    def fitted(self) -> Weights:
+        """For q, cut off where the model has no density."""
+        log_ratios = log_normal(self.points.noise) - self.log_proposal
+        return Weights(np.where(np.isfinite(self.posterior.logs), log_ratios, -np.inf))
+
+    def elbo(self) -> float:
+        used = np.isfinite(self.posterior.logs)
+        if not used.any():
+            return -np.inf
+        gain = self.posterior.logs[used] - self.fitted.logs[used]
+        kept = (
+            self.fitted.log_mean
+            - Weights(log_normal(self.points.noise) - self.log_proposal).log_mean
+        )
+        return float(gain @ self.fitted.values[used] + kept)
+
+    def __len__(self) -> int:
+        return len(self.log_proposal)
+
+    def __add__(self, other: "Sample") -> "Sample":
+        return Sample(*join([(x.points, x.log_proposal) for x in (self, other)]))
+
+
+def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample:
+    """Evaluate n draws from the proposal, or the few more that fill a batch."""
+    batches = -(-n // space.batch)
+    noise = propose(space, rng, batches * space.batch)
+    found = []
+    for part in np.split(noise, batches):
+        found.append(space.evaluate(part))
+        watch("weights", len(part) * space.work)
+    return Sample(join(found), log_proposal(space, noise))
+
+
+def whisker_odds(space: Space) -> float:
+    return WHISKERS / max(space.rough, 2)
+
+
+def propose(space: Space, rng: np.random.Generator, n: int) -> np.ndarray:
+    """A Latin hypercube in the rough coordinates."""
+    strata = rng.permuted(np.tile(np.arange(n), (space.rough, 1)), axis=1).T
+    level, odds = (strata + rng.uniform(1e-9, 1, strata.shape)) / n, whisker_odds(space)
+    rough = ndtri((level - odds) / (1 - odds))
+    wide = level <= odds
+    rough[wide] = WHISKER * np.tan(np.pi * (level[wide] / odds - 0.5))
+    return np.hstack([rough, rng.standard_normal((n, space.size - space.rough))])
+
+
+def log_proposal(space: Space, noise: np.ndarray) -> np.ndarray:
+    rough, odds = noise[:, : space.rough] ** 2, whisker_odds(space)
+    normal = np.exp(-rough / 2) / np.sqrt(2 * np.pi)
+    cauchy = WHISKER / np.pi / (WHISKER**2 + rough)
+    mixed = np.log((1 - odds) * normal + odds * cauchy).sum(axis=1)
+    return mixed + log_normal(noise[:, space.rough :])

@@ -1,0 +1,57 @@
+"""Refit the centring of a hierarchy among the outer latents, from what q has learnt."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from cvi.engine.run import Climb, Search
+from cvi.graph.host import compute
+from cvi.graph.model import Values
+from cvi.messages.block import PARAMS, Inputs, Q
+from cvi.messages.gaussian import Gaussian
+from cvi.messages.hierarchy import FORMS, moments
+from cvi.messages.joint import OUTER, Joint
+from cvi.messages.quadrature import Pseudo
+
+WORTHWHILE = 0.05  # The gain in ELBO for which a new centring is kept.
+ALIKE = 0.3  # Centrings whose prior shares of the precision differ by less are one.
+
+
+def recentre(search: Search, joint: Joint, values: Values) -> tuple[Inputs, Climb]:
+    """Climb once more if the best start, with `values` at its centre, asks for it."""
+    best, inputs = search.best, search.inputs
+    if found := refit(joint, inputs, best.state.q, values):
+        climb = replace(search, inputs=found[0], climbs=[]).attempt(found[1])
+        if climb.converged and climb.elbo > best.elbo + WORTHWHILE:
+            return found[0], climb
+    return inputs, best
+
+
+def refit(
+    joint: Joint, inputs: Inputs, q: Q, values: Values
+) -> tuple[Inputs, Q] | None:
+    """An effect's likelihood has the precision that q has beyond its prior's."""
+    model, (mean, root, log_det) = joint.model, jax.device_get(q[OUTER])
+    known = model.known(inputs.data, {**jax.device_get(q.get(PARAMS, {})), **values})
+    mean, stretch = mean.copy(), np.ones(len(mean))
+    precisions = joint.outer.unpack(np.sum(np.linalg.pinv(root) ** 2, axis=0))
+    places, centring, change = joint.outer.unpack(np.arange(len(mean))), {}, 0.0
+    for name, old in inputs.layout[OUTER].items():
+        factor, place = model.factors[name], places[name]
+        keys, form = FORMS[factor.kind]
+        loc, variance = form(*compute([factor.terms[key] for key in keys], known))
+        centre, spread = moments(loc, variance, old)
+        precision = np.maximum(precisions[name] / spread - 1 / variance, 0)
+        value = centre + np.sqrt(spread) * mean[place]
+        shift = (value * (precision + 1 / variance) - loc / variance) * (precision > 0)
+        centring[name] = Pseudo(shift, precision)
+        new_centre, new_spread = moments(loc, variance, centring[name])
+        mean[place] = (value - new_centre) / np.sqrt(new_spread)
+        stretch[place] = np.sqrt(spread / new_spread)
+        change = max(change, np.max(np.abs(new_spread - spread) / variance))
+    if not (change > ALIKE and np.isfinite(mean).all()):
+        return None
+    start = Gaussian(mean, stretch[:, None] * root, log_det + np.log(stretch).sum())
+    layout = {**inputs.layout, OUTER: centring}
+    return inputs._replace(layout=layout), {**q, OUTER: start}

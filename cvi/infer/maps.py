@@ -1,0 +1,192 @@
+"""The compiled programs that the correction needs, and the spaces that they make."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from cvi.correct.correction import CHAINS
+from cvi.correct.space import Draws, Points, Space, join
+from cvi.devices.compile import jit
+from cvi.devices.sharded import fetch
+from cvi.graph.cost import cost
+from cvi.messages.batching import batch_size, batched
+from cvi.messages.block import Inputs, Q
+from cvi.messages.field import FIELD
+from cvi.messages.gaussian import Gaussian
+from cvi.messages.joint import OUTER, Joint
+from cvi.messages.probe import probe
+from cvi.messages.profile import profile
+from cvi.messages.transport import Centre, centre, firm, transport
+
+MAX_BATCH = 512
+GRADIENT = 3  # The work of a gradient, in evaluations.
+FEW, MANY = 0.01, 10  # Calls of a program, relative to those of the step.
+
+
+@dataclass(frozen=True, eq=False)
+class Maps:
+    """Each takes the inputs and q first, and is compiled when it is first needed."""
+
+    joint: Joint
+    compile: Callable[..., Any] = jit
+
+    @cached_property
+    def work(self) -> float:
+        """Of the model's density."""
+        joint = self.joint
+        return cost([f.log_prob for f in joint.model.factors_of(joint.sites)]).work
+
+    def over_points(self, function: Callable[..., Any], work: float) -> Any:
+        def program(inputs: Inputs, q: Q, fixed: Any, points: Array) -> Any:
+            one = partial(function, inputs, q, fixed)
+            return batched(one, points, batch_size(self.joint.cost.width))
+
+        return self.compile(program, work)
+
+    @cached_property
+    def evaluate(self) -> Any:
+        return self.over_points(partial(transport, self.joint), self.joint.cost.work)
+
+    @cached_property
+    def differentiate(self) -> Any:
+        function = jax.value_and_grad(partial(transport, self.joint), 3, has_aux=True)
+        return self.over_points(function, MANY * self.joint.cost.work)
+
+    @cached_property
+    def probe(self) -> Any:
+        def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Any:
+            return probe(self.joint, inputs, q, theta)
+
+        return self.over_points(one, self.joint.work)
+
+    @cached_property
+    def place(self) -> Any:
+        def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Any:
+            values = self.joint.place(inputs, q, theta).values
+            return {name: values[name] for name in self.joint.outer.names}
+
+        return self.over_points(one, 0)
+
+    @cached_property
+    def centre(self) -> Any:
+        return self.compile(partial(centre, self.joint), FEW * self.joint.cost.work)
+
+    @cached_property
+    def profile(self) -> Any:
+        return self.compile(partial(profile, self.joint), self.work)
+
+
+@dataclass(frozen=True)
+class View:
+    """One fitted q, through its maps."""
+
+    maps: Maps
+    inputs: Inputs
+    q: Q
+
+    @cached_property
+    def outer(self) -> Gaussian:
+        blank = Gaussian(np.zeros(0), np.zeros((0, 0)), 0.0)
+        return jax.device_get(self.q.get(OUTER, blank))
+
+    @cached_property
+    def centre(self) -> Centre:
+        return self.maps.centre(self.inputs, self.q, self.outer.mean)
+
+    @property
+    def fixed(self) -> Centre | None:
+        return (
+            None if self.maps.joint.outer.size else self.centre._replace(predictors=())
+        )
+
+    @cached_property
+    def work(self) -> float:
+        """Of one point. With θ, the field is built and factorised at each."""
+        joint, work = self.maps.joint, self.maps.work
+        if not joint.field:
+            return work
+        solve = self.inputs.layout[FIELD].cost
+        if joint.outer.size:
+            return 3 * work + solve / 2 + 100 * joint.field.packing.size
+        return work + solve / joint.field.packing.size + 100 * joint.field.packing.size
+
+    def firm(self) -> "View":
+        """A q that is proper at every θ, as chains need."""
+        if not self.maps.joint.outer.size or FIELD not in self.q:
+            return self
+        pseudo = fetch(self.q[FIELD])
+        if all(np.all(t.precision >= 0) for t in pseudo):
+            return self
+        pseudo = list(map(firm, pseudo, fetch(self.centre.predictors)))
+        return replace(self, q={**self.q, FIELD: pseudo})
+
+    def point(self, noise: np.ndarray) -> np.ndarray:
+        """Turn the leading noise into θ."""
+        mean, root, _ = self.outer
+        theta = mean + noise[:, : len(mean)] @ root.T
+        return np.hstack([theta, noise[:, len(mean) :]])
+
+    def call(
+        self, program: Any, points: np.ndarray, batch: int, fixed: Any = None
+    ) -> Any:
+        """Evaluate any number of points in batches of one shape."""
+        if len(points) == batch:
+            return jax.tree.map(np.asarray, program(self.inputs, self.q, fixed, points))
+        padded = np.resize(points, (-(-len(points) // batch), batch, points.shape[1]))
+        found = join([self.call(program, x, batch, fixed) for x in padded])
+        return jax.tree.map(lambda x: x[: len(points)], found)
+
+    def whole(self) -> Space:
+        """Of θ and the field together."""
+        joint, field = self.maps.joint, self.maps.joint.field
+        size = joint.outer.size + (field.packing.size if field else 0)
+        rough = size if field and field.likelihoods else joint.outer.size
+        batch = batch_of(max(joint.cost.width / 4, self.work / 200), MAX_BATCH)
+
+        def evaluate(noise: np.ndarray) -> Points:
+            points = self.point(noise)
+            density, values = self.call(self.maps.evaluate, points, batch, self.fixed)
+            return Points(noise, density + self.outer.log_det, values)
+
+        return Space(size, rough, self.work, batch, evaluate)
+
+    def with_gradients(self) -> Space:
+        (_, root, log_det), fixed = self.outer, self.fixed
+
+        def evaluate(noise: np.ndarray) -> Points:
+            found = self.call(self.maps.differentiate, self.point(noise), CHAINS, fixed)
+            (density, values), slopes = found[0], found[1].copy()
+            slopes[:, : len(root)] = slopes[:, : len(root)] @ root
+            return Points(noise, density + log_det, values, slopes)
+
+        work = GRADIENT * self.work
+        return replace(self.whole(), work=work, batch=CHAINS, evaluate=evaluate)
+
+    def collapsed(self, tilted: bool = True) -> Space:
+        """Of θ alone, with the field integrated out; `extra` is each `Probe`."""
+        joint, size = self.maps.joint, self.maps.joint.outer.size
+        batch = batch_of(
+            max(joint.cost.width, 2 * joint.evaluations), 16 if size else 1
+        )
+
+        def evaluate(noise: np.ndarray) -> Points:
+            found = self.call(self.maps.probe, self.point(noise), batch)
+            gap = found.tilt.gap if tilted and found.tilt else 0
+            density = found.bound + gap + self.outer.log_det
+            return Points(noise, density, found.values, found)
+
+        work = joint.work + self.inputs.layout[FIELD].cost / 4
+        return Space(size, size, work, batch, evaluate)
+
+    def outer_values(self, noise: np.ndarray) -> Draws:
+        return self.call(self.maps.place, self.point(noise), MAX_BATCH)
+
+
+def batch_of(width: float, most: int) -> int:
+    """A power of two."""
+    return min(2 ** int(np.log2(batch_size(width))), most)
