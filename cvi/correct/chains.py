@@ -15,8 +15,9 @@ from cvi.correct.space import Points, Space, Watch, join
 DIVERGENT = 1000.0  # An error in the energy, as in Stan.
 SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
 QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was.
+ACCEPTANCE = 0.8
 MAX_STEPS = 128
-CALL = 1e5  # The work that a call costs, whatever it computes.
+CALL = 2e5  # The work that a call costs, whatever it computes.
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Chains:
     metric: Metric
     step: np.ndarray  # Of each chain.
     time: float = QUARTER_TURN  # Of a trajectory, on average.
+    stretch: float = 1.0  # Of that time, where chains have been seen to mix slowly.
+    longest: float = QUARTER_TURN  # Step.
     spent: float = 0.0
     divergences: int = 0
     crossings: list[tuple[Points, Points]] = field(default_factory=list)  # Into NaN.
@@ -37,7 +40,9 @@ class Chains:
     @property
     def steps(self) -> float:
         """In a trajectory, on average."""
-        return float(np.clip(self.time / np.median(self.step), 1, MAX_STEPS))
+        return float(
+            np.clip(self.stretch * self.time / np.median(self.step), 1, MAX_STEPS)
+        )
 
     @property
     def call(self) -> float:
@@ -50,7 +55,7 @@ class Chains:
         steps = int(self.steps * rng.uniform(0.5, 1.5) + rng.uniform()) or 1
         # Steps of many sizes reach into necks that the usual one would jump over.
         step = self.step * np.where(
-            rng.uniform(size=count) < 0.1,
+            rng.uniform(size=count) < 0.15,
             rng.uniform(0.1, 0.8, count),
             rng.uniform(0.8, 1.2, count),
         )
@@ -97,18 +102,26 @@ class Chains:
         if crossed.any():
             self.crossings.append((before.take(crossed), after.take(crossed)))
 
-    def run(self, length: int, acceptance: float | None = None) -> Points:
-        """Move so many times; adapt each chain's step if an `acceptance` is given."""
-        visited, logs = [], []
+    def run(self, length: int) -> Points:
+        visited = []
+        for _ in range(length):
+            self.move()
+            visited.append(self.points)
+        return join(visited)
+
+    def adapt(self, length: int, together: bool = False) -> Points:
+        """Move while finding the step: at first each chain's, so that none is stuck."""
+        visited, logs, counts = [], [], (self.divergences, list(self.crossings))
+        self.step = np.minimum(self.step, self.longest)
         for index in range(length):
             chance = self.move()
+            excess = (chance.mean() if together else chance) - ACCEPTANCE
+            change = np.exp(excess / np.sqrt(1 + index / 2))
+            self.step = np.minimum(self.step * change, self.longest)
             visited.append(self.points)
-            if acceptance:
-                change = (chance - acceptance) / np.sqrt(1 + index / 2)
-                self.step = np.minimum(self.step * np.exp(change), QUARTER_TURN)
-                logs.append(np.log(self.step))
-        if acceptance:
-            self.step = np.exp(np.mean(logs[length // 2 :], axis=0))
+            logs.append(np.log(self.step))
+        self.step = np.exp(np.mean(logs[length // 2 :], axis=0))
+        self.divergences, self.crossings = counts
         return join(visited)
 
     def tune(self, points: Points) -> None:

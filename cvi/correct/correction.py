@@ -22,7 +22,7 @@ from cvi.correct.weights import Sample, draw, shared_ess
 AIM = 1000
 # Work is counted in additions, of which a core does about 10⁹ in a second.
 FIRST_WORK, FIRST_DRAWS, FEWEST_DRAWS = 3e8, 4096, 64
-BUDGET = 1e11  # For the default aim, and in proportion for a higher one.
+BUDGET = 2e11  # For the default aim, and in proportion for a higher one.
 DRAWS_PER_EFFECTIVE = 16  # The most that weights may take: moves need about so many.
 FEWEST_GRADIENTS = 6000  # With fewer, chains cannot give the verdict what it needs.
 MAX_STORED = 20_000_000

@@ -152,8 +152,9 @@ def ranks(x: np.ndarray) -> np.ndarray:
 def halves(x: np.ndarray, chains: int) -> np.ndarray:
     """Split each chain in two: from (entries, draws) to (halves, draws, entries)."""
     length = x.shape[1] // chains // 2
-    x = x[:, : 2 * length * chains].reshape(len(x), 2, length, chains).astype(float)
-    return x.transpose(1, 3, 2, 0).reshape(2 * chains, length, -1)
+    x = x[:, : 2 * length * chains].reshape(len(x), 2, length, chains)
+    x = np.ascontiguousarray(x.mT, float)  # So that each chain's transform is quick.
+    return x.reshape(len(x), 2 * chains, length).transpose(1, 2, 0)
 
 
 def moment_gap(draws: Draws, truth: np.ndarray, other: np.ndarray) -> Worst:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-MAX_DENSE = 200  # The leading coordinates whose correlations are learnt.
+# Correlations are learnt among so many coordinates or, of more, the leading few.
+MAX_DENSE, LEADING = 500, 100
 PRIOR_DRAWS = 5  # How many draws q's own standard normal counts for.
 
 
@@ -22,13 +23,13 @@ class Metric(NamedTuple):
 
     @classmethod
     def standard(cls, size: int) -> "Metric":
-        identity = np.eye(min(size, MAX_DENSE))
+        identity = np.eye(dense_size(size))
         return cls(np.zeros(size), np.ones(size), identity, identity)
 
     @classmethod
     def fit(cls, noise: np.ndarray, slopes: np.ndarray) -> "Metric":
         """Solve Σ Cov(slopes) Σ = Cov(noise): first by coordinate, then as a matrix."""
-        count, dense = len(noise), min(noise.shape[1], MAX_DENSE)
+        count, dense = len(noise), dense_size(noise.shape[1])
         # One draw against a wall would otherwise set a coordinate's scale.
         slopes = slopes.clip(*np.quantile(slopes, [0.01, 0.99], axis=0))
         u, g = noise - noise.mean(axis=0), slopes - slopes.mean(axis=0)
@@ -57,6 +58,10 @@ class Metric(NamedTuple):
     @property
     def log_det(self) -> float:
         return float(np.log(self.scale).sum() + np.linalg.slogdet(self.root)[1])
+
+
+def dense_size(size: int) -> int:
+    return size if size <= MAX_DENSE else LEADING
 
 
 def leading(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:

@@ -1,14 +1,13 @@
 """Look for modes that the corrected draws lack: other starts', and single groups'."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cvi.correct.error import MAX_BIAS
+from cvi.correct.error import MAX_BIAS, MAX_MISSED
 from cvi.correct.space import Draws
 
-NEAR = 5.0  # The nats by which two ELBOs may misjudge the odds of their modes.
 SCAN, ZOOM = 48, 16  # The points on each side of a scan, and in each closer look.
 PRIOR_SDS, FARTHEST = 5.0, 1e4  # A scan's reach: in prior sds, but at most in its own.
 SHORTFALL = 10.0  # Draws lack a mode if they give it this many times too little.
@@ -22,28 +21,24 @@ class Peaks(NamedTuple):
     undefined: np.ndarray  # The share within an sd beyond where it turns NaN.
 
 
-def matters(share: np.ndarray, distance: np.ndarray) -> np.ndarray:
-    """Whether so much mass, so many sds away, would move a variance or a quantile."""
-    return share * (1 + distance**2) > 2 * MAX_BIAS
+def matters(share: Any, distance: Any) -> Any:
+    """Whether such a mass moves an interval or a mean, or else doubles a variance."""
+    shift = share * distance
+    return (share > MAX_MISSED) | (shift > MAX_BIAS) | (shift * distance > 1)
 
 
-def is_lacking(mode: Draws, posterior: Draws, lag: float, log_mass: float) -> bool:
-    """Whether draws miss a mode that trails the best by `lag` and may matter.
-
-    Its own draws mark it out, and its ELBO shows that it holds exp(`log_mass`).
-    """
-    inside, distance = True, 0.0
+def compare(mode: Draws, posterior: Draws) -> tuple[float, float]:
+    """The share of the posterior's draws among a mode's, and its distance in sds."""
+    inside, squared = True, 0.0
     for site, x in mode.items():
         x, draws = (y.reshape(len(y), -1) for y in (x, posterior[site]))
         low, high = np.nanmin(x, axis=0), np.nanmax(x, axis=0)
         margin = (high - low) / 4
         inside &= np.all((draws >= low - margin) & (draws <= high + margin), axis=1)
         squares = np.nanmean((x - draws.mean(axis=0)) ** 2, axis=0)
-        with np.errstate(all="ignore"):
-            distance = max(distance, np.nan_to_num(squares / draws.var(axis=0)).max())
-    if lag > NEAR and not matters(np.exp(-lag), np.sqrt(distance)):
-        return False
-    return bool(np.mean(inside) < np.exp(min(log_mass, 0)) / 2)
+        ratios = squares / np.where(high > low, draws.var(axis=0) + 1e-300, np.inf)
+        squared = max(squared, ratios.max(initial=0))
+    return float(np.mean(inside)), float(np.sqrt(squared))
 
 
 def scan(

@@ -5,7 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from cvi.correct.chains import Chains
-from cvi.correct.error import DISTINCT, MAX_MISSED, MAX_RHAT, Report, chain_error
+from cvi.correct.error import (
+    DISTINCT,
+    ENOUGH_ESS,
+    MAX_MISSED,
+    MAX_RHAT,
+    Report,
+    chain_error,
+)
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
 from cvi.correct.space import Points, Space, Watch, join, log_normal
@@ -14,8 +21,11 @@ from cvi.correct.weights import Sample
 
 WINDOWS = (12, 24, 40)  # Of the warm-up. Each ends with a new metric.
 SETTLE = 20  # The transitions that find the step for a new metric.
-ACCEPTANCES = (0.8, 0.92, 0.97, 0.99)  # Each is tried if the last left divergences.
 FIRST_ROUND = 200
+CAUTION = 0.6  # By which divergences shorten the step.
+BRISK = 5.0  # Draws for each effective one, beyond which trajectories are lengthened.
+HOPELESS = 4.0  # Chains that would need so many times what is left of the budget stop.
+MAX_CALLS = 150_000  # For each 1,000 effective draws, however cheap a gradient is.
 MAX_KEPT = 30_000_000  # The numbers in all draws; beyond it they are thinned.
 
 
@@ -39,31 +49,36 @@ def move(
     count, step = len(noise), np.full(len(noise), 0.5 / space.size**0.125)
     metric = Metric.standard(space.size)
     chains = Chains(space, space.evaluate(noise), rng, watch, metric, step)
-    acceptances = iter(ACCEPTANCES)
-    acceptance = next(acceptances)
+    budget = min(budget, MAX_CALLS * chains.call * aim / DISTINCT)
     for length in WINDOWS:
         if chains.spent < budget / 4:
-            chains.tune(chains.run(length, acceptance).take(slice(length * 2, None)))
+            chains.tune(chains.adapt(length).take(slice(length * 2, None)))
     rounds, length, stride, made = [], FIRST_ROUND, 1, 0
     while True:
-        chains.run(SETTLE, acceptance)
-        chains.step = np.minimum(chains.step, np.median(chains.step))
+        chains.step[:] = np.median(chains.step)
+        chains.adapt(SETTLE, together=True)
         if not rounds:
             chains.divergences, chains.crossings, made = 0, [], 0
         left = (budget - chains.spent) / (chains.steps * chains.call)
         length = int(max(min(length, left), SETTLE))
         while (made + length * count) * space.size > MAX_KEPT * stride * aim / DISTINCT:
             rounds, stride = [thin(x, 2, count) for x in rounds], 2 * stride
-        last = keep(chains, length, stride)
+        before, last = chains.divergences, keep(chains, length, stride)
+        divergent = (chains.divergences - before) / (length * count)
         rounds.append(last._replace(extra=None))
         made, points = made + length * count, join(rounds)
         report = measure(chains, points, made, report)
         if report.meets(aim) or report.undefined or length + 1 > left:
             break
-        length = int(made / count * more(report, aim))
-        if report.divergent > MAX_MISSED and (stricter := next(acceptances, None)):
-            rounds, acceptance, length = [], stricter, 2 * FIRST_ROUND
+        length = int(made / count * np.clip(1.15 * shortfall(report, aim) - 1, 0.25, 2))
+        if divergent > MAX_MISSED / 3:
+            chains.longest = CAUTION * chains.step[0]
+        if report.divergent > 3 * MAX_MISSED:  # Too many to be outnumbered later.
+            rounds, length = [], FIRST_ROUND
+        if made / count * (shortfall(report, ENOUGH_ESS) - 1) > HOPELESS * left:
+            break
         chains.tune(last)
+        chains.stretch = stretch(chains.stretch, report, made)
     log_z, error = evidence(chains, last)
     return points, replace(report, log_evidence=log_z, log_evidence_error=error)
 
@@ -80,11 +95,16 @@ def thin(points: Points, stride: int, count: int) -> Points:
     return points.take(np.arange(len(points.noise)) // count % stride == 0)
 
 
-def more(report: Report, aim: float) -> float:
-    """By what share the chains should grow. R-hat − 1 falls as one over their length."""
+def shortfall(report: Report, ess: float) -> float:
+    """The factor by which chains are too short. R-hat − 1 falls as they grow."""
     assert report.ess and report.rhat
-    lacks = aim / report.ess.value, (report.rhat.value - 1) / (MAX_RHAT - 1)
-    return float(np.clip(1.15 * max(lacks) - 1, 0.25, 2))
+    return max(ess / report.ess.value, (report.rhat.value - 1) / (MAX_RHAT - 1))
+
+
+def stretch(old: float, report: Report, made: int) -> float:
+    """A chain that diffuses forgets faster by the square of its trajectories' time."""
+    assert report.ess
+    return float(min(old * np.clip(made / report.ess.value / BRISK, 1, 4) ** 0.5, 3))
 
 
 def measure(chains: Chains, points: Points, made: int, report: Report) -> Report:

@@ -6,13 +6,16 @@ from functools import cached_property
 
 import numpy as np
 from numpyro.infer.importance import _psis_khat
-from scipy.special import logsumexp, ndtri
+from scipy.special import gammaln, logsumexp, ndtri
 
 from cvi.correct.space import Points, Space, Watch, join, log_normal
 
 # A q that is too narrow has flat weights on its own draws, so now and then a coordinate
 # is drawn from a Cauchy. These are its scale, and how many such a point has on average.
 WHISKER, WHISKERS = 2.0, 0.5
+# In up to so many dimensions, this share of the points comes from a round Cauchy, which
+# finds the tails that lie between the axes.
+HALO, MAX_HALO = 0.2, 6
 EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit a shape to.
 
 
@@ -107,7 +110,8 @@ def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample
     """Evaluate n draws from the proposal, or the few more that fill a batch."""
     batches = -(-n // space.batch)
     noise = propose(space, rng, batches * space.batch)
-    found = []
+    # Far points share their batches, since a solver can take far longer on them.
+    noise, found = noise[np.argsort(np.abs(noise).max(axis=1, initial=0))], []
     for part in np.split(noise, batches):
         found.append(space.evaluate(part))
         watch("weights", len(part) * space.work)
@@ -118,14 +122,26 @@ def whisker_odds(space: Space) -> float:
     return WHISKERS / max(space.rough, 2)
 
 
+def halo_odds(space: Space) -> float:
+    return HALO if 1 < space.rough <= MAX_HALO else 0.0
+
+
 def propose(space: Space, rng: np.random.Generator, n: int) -> np.ndarray:
-    """A Latin hypercube in the rough coordinates."""
-    strata = rng.permuted(np.tile(np.arange(n), (space.rough, 1)), axis=1).T
-    level, odds = (strata + rng.uniform(1e-9, 1, strata.shape)) / n, whisker_odds(space)
+    """A Latin hypercube in the rough coordinates, and the halo."""
+    count = rng.binomial(1, halo_odds(space) * n % 1) + int(halo_odds(space) * n)
+    level, odds = hypercube(rng, n - count, space.rough), whisker_odds(space)
     rough = ndtri((level - odds) / (1 - odds))
     wide = level <= odds
     rough[wide] = WHISKER * np.tan(np.pi * (level[wide] / odds - 0.5))
-    return np.hstack([rough, rng.standard_normal((n, space.size - space.rough))])
+    normal = ndtri(hypercube(rng, count, space.rough + 1))
+    halo = WHISKER * normal[:, 1:] / np.abs(normal[:, :1])
+    rest = rng.standard_normal((n, space.size - space.rough))
+    return np.hstack([np.vstack([rough, halo]), rest])
+
+
+def hypercube(rng: np.random.Generator, n: int, size: int) -> np.ndarray:
+    strata = rng.permuted(np.tile(np.arange(n), (size, 1)), axis=1).T
+    return (strata + rng.uniform(1e-9, 1, strata.shape)) / max(n, 1)
 
 
 def log_proposal(space: Space, noise: np.ndarray) -> np.ndarray:
@@ -133,4 +149,8 @@ def log_proposal(space: Space, noise: np.ndarray) -> np.ndarray:
     normal = np.exp(-rough / 2) / np.sqrt(2 * np.pi)
     cauchy = WHISKER / np.pi / (WHISKER**2 + rough)
     mixed = np.log((1 - odds) * normal + odds * cauchy).sum(axis=1)
+    if odds := halo_odds(space):
+        power, squares = (space.rough + 1) / 2, WHISKER**2 + rough.sum(axis=1)
+        halo = gammaln(power) + np.log(WHISKER) - power * np.log(np.pi * squares)
+        mixed = np.logaddexp(np.log1p(-odds) + mixed, np.log(odds) + halo)
     return mixed + log_normal(noise[:, space.rough :])

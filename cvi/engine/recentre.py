@@ -14,16 +14,13 @@ from cvi.messages.hierarchy import FORMS, moments
 from cvi.messages.joint import OUTER, Joint
 from cvi.messages.quadrature import Pseudo
 
-WORTHWHILE = 0.05  # The gain in ELBO for which a new centring is kept.
-ALIKE = 0.3  # Centrings whose prior shares of the precision differ by less are one.
-
 
 def recentre(search: Search, joint: Joint, values: Values) -> tuple[Inputs, Climb]:
-    """Climb once more if the best start, with `values` at its centre, asks for it."""
+    """Climb on from the best start, which has `values` at its centre, if that gains."""
     best, inputs = search.best, search.inputs
     if found := refit(joint, inputs, best.state.q, values):
         climb = replace(search, inputs=found[0], climbs=[]).attempt(found[1])
-        if climb.converged and climb.elbo > best.elbo + WORTHWHILE:
+        if climb.converged and climb.elbo > best.elbo:
             return found[0], climb
     return inputs, best
 
@@ -36,7 +33,7 @@ def refit(
     known = model.known(inputs.data, {**jax.device_get(q.get(PARAMS, {})), **values})
     mean, stretch = mean.copy(), np.ones(len(mean))
     precisions = joint.outer.unpack(np.sum(np.linalg.pinv(root) ** 2, axis=0))
-    places, centring, change = joint.outer.unpack(np.arange(len(mean))), {}, 0.0
+    places, centring = joint.outer.unpack(np.arange(len(mean))), {}
     for name, old in inputs.layout[OUTER].items():
         factor, place = model.factors[name], places[name]
         keys, form = FORMS[factor.kind]
@@ -49,8 +46,7 @@ def refit(
         new_centre, new_spread = moments(loc, variance, centring[name])
         mean[place] = (value - new_centre) / np.sqrt(new_spread)
         stretch[place] = np.sqrt(spread / new_spread)
-        change = max(change, np.max(np.abs(new_spread - spread) / variance))
-    if not (change > ALIKE and np.isfinite(mean).all()):
+    if not np.isfinite(mean).all():
         return None
     start = Gaussian(mean, stretch[:, None] * root, log_det + np.log(stretch).sum())
     layout = {**inputs.layout, OUTER: centring}

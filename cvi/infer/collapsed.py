@@ -18,17 +18,16 @@ from cvi.messages.field import FIELD
 from cvi.messages.probe import Probe
 
 MAX_NODES = 3000
+DRAWS = 4  # From the interpolant, for each effective draw that is wanted.
 # Halving a cubic spline's spacing divides its error by 16; this much of that is trusted.
 REFINEMENT = 4
 MAX_BLENDED = 20_000  # Nodes times latents in a draw, up to which a blend is cubic.
 
 
 def correct_collapsed(view: View, corrector: Corrector, corrected: bool) -> Outcome:
-    size = view.maps.joint.outer.size
-    if not size:
+    if not view.maps.joint.outer.size:
         return tilted(view, corrector)
-    found = on_grid(view, corrector, corrected) if size <= grids.MAX_SIZE else None
-    return found or by_draws(view, corrector, corrected)
+    return on_grid(view, corrector, corrected) or by_draws(view, corrector, corrected)
 
 
 def tilted(view: View, corrector: Corrector) -> Outcome:
@@ -50,18 +49,16 @@ def tilted(view: View, corrector: Corrector) -> Outcome:
 def on_grid(view: View, corrector: Corrector, corrected: bool) -> Outcome | None:
     """None if no affordable grid holds the posterior of θ."""
     space = view.collapsed()
-    grid = grids.Grid(space, corrector.watch, 1.0 if space.size > 1 else 0.5)
+    if space.size > grids.MAX_SIZE:
+        return None
+    spacing, basis = 1.0 if space.size > 1 else 0.5, grids.axes_for(view.outer.root)
+    grid = grids.Grid(space, corrector.watch, spacing, basis)
     most = min(MAX_NODES, corrector.budget / space.work)
     while grid.cover(most):
         logs = grid.table(lambda x: x.log_density)
-
-        def evaluate(noise: np.ndarray, logs: np.ndarray = logs) -> Points:
-            return Points(
-                noise, grid.interpolate(logs, noise), view.outer_values(noise)
-            )
-
-        cheap = Space(space.size, space.size, 1e3, 512, evaluate)
-        sample, report = corrector.weigh(cheap, corrector.first_draws(cheap))
+        sample = grid.sample(logs, corrector.rng, int(DRAWS * corrector.aim))
+        values = view.outer_values(sample.points.noise)
+        sample = replace(sample, points=sample.points._replace(values=values))
         rough = reweighed(sample, grid.interpolate(logs, sample.points.noise, thin=2))
         error = moment_gap(
             sample.points.values, *(x.posterior.values for x in (sample, rough))
@@ -77,8 +74,10 @@ def on_grid(view: View, corrector: Corrector, corrected: bool) -> Outcome | None
     plain = reweighed(sample, grid.interpolate(bounds, sample.points.noise))
     weights = (sample.posterior if corrected else sample.fitted).values
     part, tilt, by_node = blended(view, grid, sample.points, weights, corrected)
+    report = (
+        corrector.report(space, sample) if corrected else corrector.test(space, sample)
+    )
     drift = abs(rough.posterior.log_mean - report.log_evidence) / REFINEMENT
-    report = report if corrected else corrector.test(cheap, sample)
     error = float(np.hypot(report.log_evidence_error, drift))
     report = replace(report, log_evidence_error=error)
     report = with_tilt(view, report, tilt, by_node, moved(sample, plain), corrected)

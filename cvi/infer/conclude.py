@@ -79,7 +79,9 @@ class Ending:
         vouched = not plan.factorised and reports[-1].method in ("weights", "moves")
         settled = best.converged or vouched
         course = Course(search.one_step, rising, settled, False, best.misled, improper)
-        modes = survey_starts(plan, search, view, outcome)._replace(groups=groups)
+        modes = survey_starts(plan, search, corrector, view, outcome)._replace(
+            groups=groups
+        )
         return self.fit(view, outcome, course, reports, modes)
 
     def cut_short(self, seconds: float) -> Fit:

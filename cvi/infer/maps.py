@@ -12,8 +12,8 @@ from jax import Array
 from cvi.correct.correction import CHAINS
 from cvi.correct.space import Draws, Points, Space, join
 from cvi.devices.compile import jit
-from cvi.devices.sharded import fetch
-from cvi.graph.cost import cost
+from cvi.devices.sharded import fetch, is_sharded
+from cvi.graph.cost import cost, is_bounded
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
@@ -24,6 +24,7 @@ from cvi.messages.profile import profile
 from cvi.messages.transport import Centre, centre, firm, transport
 
 MAX_BATCH = 512
+SOLVER_REACH = 15.0
 GRADIENT = 3  # The work of a gradient, in evaluations.
 FEW, MANY = 0.01, 10  # Calls of a program, relative to those of the step.
 
@@ -40,6 +41,12 @@ class Maps:
         """Of the model's density."""
         joint = self.joint
         return cost([f.log_prob for f in joint.model.factors_of(joint.sites)]).work
+
+    @cached_property
+    def reach(self) -> float:
+        """The sds of q up to which it is weighed. Far out, a solver may hardly end."""
+        rows = [factor.log_prob for factor in self.joint.model.factors.values()]
+        return np.inf if is_bounded(rows) else SOLVER_REACH
 
     def over_points(self, function: Callable[..., Any], work: float) -> Any:
         def program(inputs: Inputs, q: Q, fixed: Any, points: Array) -> Any:
@@ -95,6 +102,13 @@ class View:
         return jax.device_get(self.q.get(OUTER, blank))
 
     @cached_property
+    def resident(self) -> tuple[Inputs, Q]:
+        """On the device, since chains make thousands of calls."""
+        if any(map(is_sharded, self.inputs.data)):
+            return self.inputs, self.q
+        return jax.device_put((self.inputs, self.q), may_alias=True)
+
+    @cached_property
     def centre(self) -> Centre:
         return self.maps.centre(self.inputs, self.q, self.outer.mean)
 
@@ -136,7 +150,7 @@ class View:
     ) -> Any:
         """Evaluate any number of points in batches of one shape."""
         if len(points) == batch:
-            return jax.tree.map(np.asarray, program(self.inputs, self.q, fixed, points))
+            return jax.tree.map(np.asarray, program(*self.resident, fixed, points))
         padded = np.resize(points, (-(-len(points) // batch), batch, points.shape[1]))
         found = join([self.call(program, x, batch, fixed) for x in padded])
         return jax.tree.map(lambda x: x[: len(points)], found)
@@ -149,9 +163,11 @@ class View:
         batch = batch_of(max(joint.cost.width / 4, self.work / 200), MAX_BATCH)
 
         def evaluate(noise: np.ndarray) -> Points:
-            points = self.point(noise)
+            far = np.abs(noise).max(axis=1, initial=0) > self.maps.reach
+            points = self.point(np.where(far[:, None], 0, noise))
             density, values = self.call(self.maps.evaluate, points, batch, self.fixed)
-            return Points(noise, density + self.outer.log_det, values)
+            density = np.where(far, -np.inf, density + self.outer.log_det)
+            return Points(noise, density, values)
 
         return Space(size, rough, self.work, batch, evaluate)
 

@@ -3,60 +3,76 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import expit
 
 from cvi.correct import modes
+from cvi.correct.correction import Corrector
 from cvi.correct.error import Report, Undefined, entry
 from cvi.correct.space import Draws
 from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.verdict import Modes
+from cvi.correct.weights import Weights
 from cvi.devices.sharded import fetch
-from cvi.engine.run import Climb, Search
+from cvi.engine.run import Search
 from cvi.infer.maps import View
 from cvi.infer.outcome import Outcome
+from cvi.infer.whole import is_large
+from cvi.messages.profile import Profile
 from cvi.plan.choose import Plan
 
 MODE_DRAWS, DRAWS, MAX_STORED = 256, 2000, 10_000_000
-HOPELESS = 30.0  # A lag in nats that no distance makes up for.
+# Lags in ELBO: that no distance makes up for, and that leaves a mode a twentieth.
+FAR, TIED = 30.0, 3.0
+OWN_SDS = 5.0  # Draws of a mode's q from further out may belong to another.
 
 
 def survey_starts(
-    plan: Plan, search: Search, view: View | None, outcome: Outcome | None
+    plan: Plan,
+    search: Search,
+    corrector: Corrector,
+    view: View | None,
+    outcome: Outcome | None,
 ) -> Modes:
-    """Starts that end apart on one ridge agree, if the draws reach from one to the other."""
-    best, blocks = search.best, plan.factorised
-    others = [
-        c for c in search.climbs if c is not best and c.elbo > best.elbo - HOPELESS
-    ]
-    confirmed = any(search.confirms(c, best) for c in others)
-    rivals = 0
-    for climb in others:
-        if not climb.converged:
-            continue
-        lag = best.elbo - climb.elbo
-        apart = search.apart(climb, best)
-        if set(apart) - {b.name for b in plan.joint_blocks}:
-            rivals += lag < modes.NEAR
+    """Starts that end apart agree after all if the draws reach from one to the other."""
+    best, blocks, rivals = search.best, plan.factorised, 0
+    others = [c for c in search.climbs if c is not best and c.elbo > best.elbo - FAR]
+    confirmed = any(search.confirms(climb, best) for climb in others)
+    for climb in (climb for climb in others if climb.converged):
+        lag, apart = best.elbo - climb.elbo, search.apart(climb, best)
+        if set(apart) - {block.name for block in plan.joint_blocks}:
+            rivals += lag < CLEARLY_WORSE / 2
         elif apart and view and outcome:
-            lacking = is_lacking(search, view, climb, outcome, lag)
-            rivals += lacking
-            confirmed |= not lacking and lag < modes.NEAR
+            other = View(view.maps, search.inputs, climb.state.q)
+            draws = draws_of(view, outcome, search.rng)
+            inside, distance = modes.compare(marks(other, search.rng), draws)
+            share = mass(other, corrector, outcome, lag)
+            if inside > share / modes.SHORTFALL:
+                confirmed |= lag < CLEARLY_WORSE / 2
+            else:
+                rivals += bool(lag < TIED or modes.matters(share, distance))
     # Family blocks get no scan for other modes, so one start is no evidence for them.
     lone = len(search.climbs) == 1 and (not blocks or blocks.unique)
     return Modes(len(search.climbs), rivals, confirmed or lone or not best.converged)
 
 
-def is_lacking(
-    search: Search, view: View, climb: Climb, outcome: Outcome, lag: float
-) -> bool:
-    other, rng = View(view.maps, search.inputs, climb.state.q), search.rng
-    if size := len(other.outer.mean):
-        mode = other.outer_values(rng.standard_normal((MODE_DRAWS, size)))
-    else:
-        space = other.whole()
-        mode = space.evaluate(rng.standard_normal((MODE_DRAWS, space.size))).values
-    evidence, elbo = outcome.report.log_evidence, outcome.elbo
-    slack = np.nan_to_num(evidence - elbo).clip(0) if elbo else 0.0
-    return modes.is_lacking(mode, draws_of(view, outcome, rng), lag, -lag - slack)
+def marks(view: View, rng: np.random.Generator) -> Draws:
+    """Draws of q that mark out its mode: of θ or, without one, of the field."""
+    if size := len(view.outer.mean):
+        return view.outer_values(rng.standard_normal((MODE_DRAWS, size)))
+    space = view.whole()
+    return space.evaluate(rng.standard_normal((MODE_DRAWS, space.size))).values
+
+
+def mass(view: View, corrector: Corrector, outcome: Outcome, lag: float) -> float:
+    """A mode's share of the posterior: by weights near it, or else by its ELBO."""
+    odds = -lag
+    if not is_large(view) and np.isfinite(evidence := outcome.report.log_evidence):
+        sample = corrector.first_draws(view.whole())
+        near = np.abs(sample.points.noise).max(axis=1) < OWN_SDS
+        odds = (
+            Weights(np.where(near, sample.posterior.logs, -np.inf)).log_mean - evidence
+        )
+    return float(expit(odds))
 
 
 def draws_of(view: View, outcome: Outcome, rng: np.random.Generator) -> Draws:
@@ -74,7 +90,7 @@ def survey_groups(
     if not (field and fragile):
         return (), report
 
-    def profile(offsets: np.ndarray):  # noqa: ANN202
+    def profile(offsets: np.ndarray) -> Profile:
         arguments = view.inputs, view.q, view.outer.mean, np.nan_to_num(offsets)
         return fetch(view.maps.profile(*arguments))
 

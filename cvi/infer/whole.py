@@ -11,7 +11,7 @@ from cvi.correct.space import Space
 from cvi.correct.weights import Sample
 from cvi.devices.sharded import fetch
 from cvi.engine.scout import Height
-from cvi.infer.collapsed import correct_collapsed
+from cvi.infer.collapsed import correct_collapsed, on_grid
 from cvi.infer.maps import View
 from cvi.infer.outcome import Outcome, as_draws, as_gaussian
 
@@ -73,6 +73,11 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
         if fallback.report.meets(corrector.needed) or not corrector.can_move(moves):
             return fallback
     sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
+    exact = joint.field and not joint.field.likelihoods and not is_large(view)
+    if exact and not report.meets(corrector.aim):  # Then θ alone loses nothing.
+        found = on_grid(view, corrector, corrected=True)
+        if found and found.report.meets(corrector.aim):
+            return found
     if not report.meets(corrector.aim) and corrector.can_move(view.with_gradients()):
         points, report = corrector.move(view.firm().with_gradients(), sample, report)
         part = as_draws(joint, points.values, np.ones(len(points.noise)))
