@@ -13,7 +13,7 @@ from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.verdict import Modes
 from cvi.correct.weights import Weights
 from cvi.devices.sharded import fetch
-from cvi.engine.run import Search
+from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.infer.maps import View
 from cvi.infer.outcome import Outcome
 from cvi.infer.whole import is_large

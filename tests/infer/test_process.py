@@ -11,9 +11,9 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import cvi
+from cvi.correct.correction import Corrector
 from cvi.devices.scope import working
 from cvi.engine.passes import BatchSearch
-from cvi.engine.reweight import Sample
 from cvi.engine.run import Search
 from cvi.infer.interrupts import Interrupts
 
@@ -75,7 +75,7 @@ def test_an_interrupt_before_any_step_is_raised(monkeypatch, how):
     [
         (Search, "advance", lambda search, climb: search.climbs and not climb.elbos),
         (Search, "start", lambda search, attempt: attempt == 2),
-        (Sample, "extend", lambda *_: True),
+        (Corrector, "watch", lambda *_: True),
         (Search, "confirmed", lambda *_: True),
     ],
 )

@@ -57,7 +57,7 @@ def test_the_file_holds_no_data(grouped, path):
     with np.load(path, allow_pickle=False) as entries:
         header = json.loads(entries["fit.json"])
         arrays = [entries[name] for name in entries if name != "fit.json"]
-    assert header["version"] == 1
+    assert header["version"] == 2
     assert not any(np.isin(x, [grouped.x, grouped.y]).any() for x in arrays)
     assert str(grouped.y[0]) not in str(header)
 
@@ -79,8 +79,8 @@ def test_a_damaged_file_is_refused(grouped, path):
 
 def test_a_newer_version_is_refused(grouped, path):
     with zipfile.ZipFile(path, "w") as file:
-        file.writestr("fit.json", '{"format": "numpyro-cvi fit", "version": 2}')
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        file.writestr("fit.json", '{"format": "numpyro-cvi fit", "version": 3}')
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         cvi.load(path, grouped.model)
 
 
@@ -181,6 +181,7 @@ def test_a_fit_in_format_1_opens():
     fit = cvi.load(SAVED / "fit.npz", saved_model)
     assert fit.diagnostics.verdict == "exact" and "slope" in repr(fit.plan)
     assert float(fit.marginal("slope").mean) == pytest.approx(29 / 16)
+    assert (fit.log_evidence, fit.log_evidence_error) == (fit.elbo, 0)
     assert float(fit.marginal("rate").mean) == pytest.approx(3 / 5)
     assert fit.sample(KEY)["double"].mean() == pytest.approx(29 / 8, abs=0.1)
     noise = fit.predict(KEY, np.arange(1.0, 5))["noise"]

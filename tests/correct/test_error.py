@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from scipy import signal, stats
+
+from cvi.correct.error import chain_error, moment_gap, weighted_ess
+
+
+@pytest.mark.parametrize("memory, offset", [(0.0, 0), (0.8, 0), (0.5, 0.4)])
+def test_the_diagnostics_of_chains_agree_with_arviz(memory, offset):
+    import arviz as az
+
+    noise = np.random.default_rng(0).normal(size=(8, 1000))
+    x = np.exp(
+        signal.lfilter([1], [1, -memory], noise) + offset * np.arange(8)[:, None]
+    )
+    ess, rhat = chain_error({"x": x.T.ravel()}, 8)
+    tails = az.ess(x, method="tail", prob=(0.05, 0.95))
+    assert ess.value == pytest.approx(min(az.ess(x), tails), rel=0.1)
+    assert rhat.value == pytest.approx(az.rhat(x), abs=1e-3)
+
+
+def test_the_worst_entry_is_named_and_constant_ones_are_passed_over():
+    x = np.random.default_rng(0).normal(size=(4000, 2, 3))
+    x[:, 0, 0], x[::8, 1, 2] = 1.0, x[::8, 1, 2] + 3
+    ess, rhat = chain_error({"a": x[:, 0, 1], "b": x}, 8)
+    assert ess.where == rhat.where == "b[1,2]" and rhat.value > 1.1
+
+
+def test_weighted_draws_have_the_error_that_their_ess_implies():
+    """The proposal is too narrow, so a tail has fewer draws than the weights suggest."""
+    rng, found, tails = np.random.default_rng(0), [], []
+    for _ in range(300):
+        x = rng.normal(0, 0.9, 2000)
+        weights = stats.norm.pdf(x) / stats.norm.pdf(x, 0, 0.9)
+        weights /= weights.sum()
+        found.append(weighted_ess({"x": x}, weights).value)
+        tails.append(weights @ (x > stats.norm.ppf(0.95)))
+    assert np.median(found) == pytest.approx(0.0475 / np.var(tails), rel=0.25)
+    assert np.median(found) < 0.7 / np.sum(weights**2)
+
+
+def test_a_gap_is_measured_in_true_sds():
+    x = np.linspace(-12, 12, 2001)
+    truth, other = (p / p.sum() for p in stats.norm.pdf(x, [[0], [0.5]], 2))
+    assert moment_gap({"x": x}, truth, other) == (pytest.approx(0.25, abs=1e-4), "x")

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from cvi.correct.evidence import bridge
+from cvi.correct.metric import Metric
+from cvi.correct.space import log_normal
+from tests.correct.spaces import corrector, log_gamma, moved, space_of
+
+
+def test_chains_find_the_moments_and_evidence_of_a_skewed_target():
+    points, report = moved(log_gamma(30))
+    x, truth = points.values["x"], stats.loggamma(1)
+    assert report.meets(1000) and report.distinct >= 1000
+    np.testing.assert_allclose(x.mean(0), truth.mean(), atol=0.15)
+    assert x.std(0).mean() == pytest.approx(truth.std(), rel=0.02)
+    assert abs(report.log_evidence) < 3 * report.log_evidence_error < 0.5
+
+
+def test_chains_go_on_to_the_effective_draws_that_are_asked_for():
+    assert moved(log_gamma(2), wanted=8000)[1].ess.value >= 8000
+
+
+def test_chains_in_two_modes_disagree_and_stop_early():
+    def log_density(u):
+        return log_normal(8 * (np.abs(u) - 1.5))
+
+    space = space_of(1, log_density, lambda u: 64 * (1.5 * np.sign(u) - u))
+    method = corrector()
+    sample = method.first_draws(space)
+    report = method.move(space, sample, method.report(space, sample))[1]
+    assert report.unmixed and not report.meets(400)
+    assert method.spent < method.budget / 2
+
+
+def test_a_nan_in_the_way_of_chains_is_a_finding():
+    def log_density(u):
+        return np.where(u[:, 0] > 1, np.nan, log_normal(u))
+
+    report = moved(space_of(2, log_density, np.negative))[1]
+    assert report.undefined.point["x"][0] > 1 and not report.meets(400)
+
+
+def test_a_wall_is_no_divergence():
+    def log_density(u):
+        return np.where(u[:, 0] > 1, -np.inf, log_normal(u))
+
+    points, report = moved(space_of(2, log_density, np.negative))
+    assert report.meets(1000) and not report.divergent
+    mean = stats.truncnorm(-np.inf, 1).mean()
+    assert points.noise[:, 0].mean() == pytest.approx(mean, abs=0.08)
+
+
+@given(st.integers(1, 5), st.integers(0, 1000))
+def test_the_metric_of_a_gaussian_is_that_gaussian(size, seed):
+    rng = np.random.default_rng(seed)
+    mean, root = (
+        rng.normal(size=size),
+        np.eye(size) + 0.15 * rng.normal(size=(size, size)),
+    )
+    noise = mean + rng.normal(size=(2000, size)) @ root.T
+    metric = Metric.fit(noise, (mean - noise) @ np.linalg.inv(root @ root.T))
+    np.testing.assert_allclose(metric.place(metric.whiten(noise)), noise, atol=1e-9)
+    np.testing.assert_allclose(metric.centre, mean, atol=0.03)
+    assert metric.log_det == pytest.approx(np.linalg.slogdet(root)[1], abs=0.03 * size)
+
+
+@pytest.mark.parametrize("shift", [0.5, 3.0, 12.0])
+def test_the_error_of_a_bridge_is_honest_however_little_the_overlap(shift):
+    rng, scores = np.random.default_rng(0), []
+    for _ in range(100):
+        ours, theirs = rng.normal(shift, size=(8, 100)), rng.normal(size=500)
+        log_z, error = bridge(*(7 + shift * (x - shift / 2) for x in (ours, theirs)))
+        scores.append((log_z - 7) / error)
+    assert np.max(np.abs(scores)) < 4 and (shift > 10 or np.std(scores) > 0.7)
