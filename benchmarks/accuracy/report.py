@@ -8,7 +8,7 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks.accuracy.outcomes import GRADES, OUTCOMES, Result
-from cvi.results.verdict import VERDICTS
+from cvi.correct.verdict import VERDICTS
 
 Results = Mapping[str, Sequence[Result]]  # By "group/case".
 

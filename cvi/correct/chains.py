@@ -1,7 +1,8 @@
 """Hamiltonian chains that move in step, on the host, around one compiled gradient.
 
 The integrator follows a standard normal exactly, by a rotation, and is kicked by the
-rest of the density (Shahbaba et al., 2014). The better q is, the longer its steps.
+rest of the density (Shahbaba et al., 2014). The better q is, the longer its steps. That
+would strand a chain in a heavy tail, so coordinates that may have one take leapfrogs.
 """
 
 from dataclasses import dataclass, field
@@ -69,17 +70,23 @@ class Chains:
 
     def integrate(self, step: np.ndarray, steps: int) -> tuple[Points, np.ndarray]:
         """Give the end of a trajectory, and its error in the energy."""
-        metric, points, cos, sin = self.metric, self.points, np.cos(step), np.sin(step)
+        metric, points = self.metric, self.points
+        turns = np.arange(self.space.size) >= self.space.heavy
+        cos, sin = np.where(turns, np.cos(step), 1), np.where(turns, np.sin(step), step)
+        back = turns * sin
         z = metric.whiten(points.noise)
         momentum = self.rng.standard_normal(z.shape)
         start = np.sum(momentum**2, axis=1) / 2 - points.log_density
-        error, kick = np.zeros(len(z)), (metric.pull(points.extra) + z) * step / 2
+        error, kick = (
+            np.zeros(len(z)),
+            (metric.pull(points.extra) + turns * z) * step / 2,
+        )
         alive = np.ones(len(z), bool)
         for _ in range(steps):
             momentum += kick
-            z, momentum = cos * z + sin * momentum, cos * momentum - sin * z
+            z, momentum = cos * z + sin * momentum, cos * momentum - back * z
             before, points = points, self.space.evaluate(metric.place(z))
-            kick = (metric.pull(points.extra) + z) * step / 2
+            kick = (metric.pull(points.extra) + turns * z) * step / 2
             momentum += kick
             energy = np.einsum("ij,ij->i", momentum, momentum) / 2 - points.log_density
             if (ended := alive & ~(np.abs(energy - start) < DIVERGENT)).any():

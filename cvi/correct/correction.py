@@ -75,19 +75,17 @@ class Corrector:
 
     def weigh(self, space: Space, sample: Sample) -> tuple[Sample, Report]:
         """Add draws for as long as the aim looks to be within their reach."""
-        most, ess = self.most_draws(space), sample.posterior.ess
+        most = self.most_draws(space)
+        most = min(most, max(self.budget / 20 / space.work, 2 * self.aim))
         while True:
-            if (needed := len(sample) * self.aim / ess) > most:
-                return sample, self.report(space, sample)
-            if ess < self.aim:  # By stages, since few draws flatter their weights.
-                count = min(1.2 * needed, 4 * len(sample), most + 1)
-                sample = self.extend(space, sample, max(count, len(sample) + 1))
-                ess = sample.posterior.ess
-                continue
             report = self.report(space, sample)
             assert report.ess
-            if (ess := report.ess.value) >= self.aim or report.heavy:
+            needed = len(sample) * self.aim / report.ess.value
+            if not len(sample) < needed < most:
                 return sample, report
+            # By stages, since few draws flatter their weights.
+            count = min(1.2 * needed, 4 * len(sample), most) + 1
+            sample = self.extend(space, sample, count)
 
     def report(self, space: Space, sample: Sample) -> Report:
         weights = sample.posterior
@@ -121,8 +119,9 @@ class Corrector:
             report, method="test", ess=ess, bias=gap, distinct=None, remedy=CORRECT
         )
 
-    def can_move(self, space: Space) -> bool:
-        return FEWEST_GRADIENTS * space.work < self.budget
+    def can_move(self, work: float) -> bool:
+        """Whether chains fit the budget, if one gradient takes so much work."""
+        return FEWEST_GRADIENTS * work < self.budget
 
     def move(
         self, space: Space, sample: Sample, report: Report

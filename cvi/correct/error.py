@@ -141,6 +141,16 @@ def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst]:
     return min(fewest, default=Worst(1.0)), max(largest, default=Worst(np.inf))
 
 
+def kurtosis(draws: Draws) -> float:
+    """The largest of any latent."""
+    found = [0.0]
+    for x, _ in columns(draws):
+        with np.errstate(all="ignore"):
+            squares = ((x - x.mean(axis=1)[:, None]) / x.std(axis=1)[:, None]) ** 2
+        found.append(np.nan_to_num(squares**2).mean(axis=1).max())
+    return float(max(found))
+
+
 def ranks(x: np.ndarray) -> np.ndarray:
     """By row, as fractions of one, with Blom's offsets."""
     result, count = np.empty(x.shape), x.shape[1]

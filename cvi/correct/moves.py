@@ -12,6 +12,7 @@ from cvi.correct.error import (
     MAX_RHAT,
     Report,
     chain_error,
+    kurtosis,
 )
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
@@ -22,6 +23,7 @@ from cvi.correct.weights import Sample
 WINDOWS = (12, 24, 40)  # Of the warm-up. Each ends with a new metric.
 SETTLE = 20  # The transitions that find the step for a new metric.
 FIRST_ROUND = 200
+LONG_TAIL = 10.0  # The kurtosis at which 1,000 effective draws leave an sd 5% off.
 CAUTION = 0.6  # By which divergences shorten the step.
 BRISK = 5.0  # Draws for each effective one, beyond which trajectories are lengthened.
 HOPELESS = 4.0  # Chains that would need so many times what is left of the budget stop.
@@ -68,9 +70,14 @@ def move(
         rounds.append(last._replace(extra=None))
         made, points = made + length * count, join(rounds)
         report = measure(chains, points, made, report)
-        if report.meets(aim) or report.undefined or length + 1 > left:
+        # The sd of a long tail rests on few draws, so it gets more while they are cheap.
+        long = chains.spent < budget / 4 and kurtosis(points.values) > LONG_TAIL
+        goal = aim * (1 + long)
+        if report.meets(goal) or report.undefined or length + 1 > left:
             break
-        length = int(made / count * np.clip(1.15 * shortfall(report, aim) - 1, 0.25, 2))
+        length = int(
+            made / count * np.clip(1.15 * shortfall(report, goal) - 1, 0.25, 2)
+        )
         if divergent > MAX_MISSED / 3:
             chains.longest = CAUTION * chains.step[0]
         if report.divergent > 3 * MAX_MISSED:  # Too many to be outnumbered later.

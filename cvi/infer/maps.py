@@ -1,7 +1,7 @@
 """The compiled programs that the correction needs, and the spaces that they make."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from cvi.correct.space import Draws, Points, Space, join
 from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch, is_sharded
 from cvi.graph.cost import cost, is_bounded
+from cvi.graph.hoist import hoist
 from cvi.messages.batching import batch_size, batched
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
@@ -35,6 +36,7 @@ class Maps:
 
     joint: Joint
     compile: Callable[..., Any] = jit
+    gradients: dict = field(default_factory=dict)
 
     @cached_property
     def work(self) -> float:
@@ -57,12 +59,29 @@ class Maps:
 
     @cached_property
     def evaluate(self) -> Any:
-        return self.over_points(partial(transport, self.joint), self.joint.cost.work)
+        return self.over_points(
+            partial(transport, self.joint, False), self.joint.cost.work
+        )
 
-    @cached_property
-    def differentiate(self) -> Any:
-        function = jax.value_and_grad(partial(transport, self.joint), 3, has_aux=True)
-        return self.over_points(function, MANY * self.joint.cost.work)
+    def differentiate(self, *arguments: Any) -> tuple[Any, Any]:
+        """A program for what all gradients share, and one that takes that as `fixed`."""
+        leaves, tree = jax.tree.flatten(arguments)
+        if (key := (tree, tuple(map(np.shape, leaves)))) not in self.gradients:
+            one = jax.value_and_grad(
+                partial(transport, self.joint, True), 3, has_aux=True
+            )
+            before, after = lambda *_: [], lambda i, q, fixed, _, x: one(i, q, fixed, x)
+            if self.joint.field and not any(map(is_sharded, arguments[0].data)):
+                before, after = hoist(one, *arguments)
+            self.gradients.clear()
+            self.gradients[key] = (
+                self.compile(before, FEW * self.joint.cost.work),
+                self.over_points(
+                    lambda inputs, q, fixed, x: after(inputs, q, *fixed, x),
+                    MANY * self.joint.cost.work,
+                ),
+            )
+        return self.gradients[key]
 
     @cached_property
     def probe(self) -> Any:
@@ -157,9 +176,9 @@ class View:
 
     def whole(self) -> Space:
         """Of θ and the field together."""
-        joint, field = self.maps.joint, self.maps.joint.field
-        size = joint.outer.size + (field.packing.size if field else 0)
-        rough = size if field and field.likelihoods else joint.outer.size
+        joint, inner = self.maps.joint, self.maps.joint.field
+        size = joint.outer.size + (inner.packing.size if inner else 0)
+        rough = size if inner and inner.likelihoods else joint.outer.size
         batch = batch_of(max(joint.cost.width / 4, self.work / 200), MAX_BATCH)
 
         def evaluate(noise: np.ndarray) -> Points:
@@ -169,19 +188,22 @@ class View:
             density = np.where(far, -np.inf, density + self.outer.log_det)
             return Points(noise, density, values)
 
-        return Space(size, rough, self.work, batch, evaluate)
+        return Space(size, rough, self.work, batch, evaluate, heavy=joint.outer.size)
 
     def with_gradients(self) -> Space:
-        (_, root, log_det), fixed = self.outer, self.fixed
+        (_, root, log_det), space = self.outer, self.whole()
+        arguments = *self.resident, self.fixed
+        before, program = self.maps.differentiate(*arguments, np.zeros(space.size))
+        fixed = self.fixed, before(*arguments)
 
         def evaluate(noise: np.ndarray) -> Points:
-            found = self.call(self.maps.differentiate, self.point(noise), CHAINS, fixed)
+            found = self.call(program, self.point(noise), CHAINS, fixed)
             (density, values), slopes = found[0], found[1].copy()
             slopes[:, : len(root)] = slopes[:, : len(root)] @ root
             return Points(noise, density + log_det, values, slopes)
 
         work = GRADIENT * self.work
-        return replace(self.whole(), work=work, batch=CHAINS, evaluate=evaluate)
+        return replace(space, work=work, batch=CHAINS, evaluate=evaluate)
 
     def collapsed(self, tilted: bool = True) -> Space:
         """Of θ alone, with the field integrated out; `extra` is each `Probe`."""

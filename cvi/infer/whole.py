@@ -12,7 +12,7 @@ from cvi.correct.weights import Sample
 from cvi.devices.sharded import fetch
 from cvi.engine.scout import Height
 from cvi.infer.collapsed import correct_collapsed, on_grid
-from cvi.infer.maps import View
+from cvi.infer.maps import GRADIENT, View
 from cvi.infer.outcome import Outcome, as_draws, as_gaussian
 
 MAX_DRAWN = 3000  # A larger field is held as Gaussians, where that is accurate enough.
@@ -61,6 +61,7 @@ def heights(view: View) -> Height:
 def correct_joint(view: View, corrector: Corrector) -> Outcome:
     """Take the cheapest way that meets the aim."""
     joint, space, sample, fallback = view.maps.joint, view.whole(), None, None
+    can_move = corrector.can_move(GRADIENT * view.work)
     if not joint.outer.size:
         sample = corrector.first_draws(space)
         if (found := as_fitted(view, corrector, sample)).report.is_within(
@@ -69,8 +70,7 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
             return found
     if is_large(view):
         fallback = correct_collapsed(view, corrector, corrected=True)
-        moves = view.with_gradients()
-        if fallback.report.meets(corrector.needed) or not corrector.can_move(moves):
+        if fallback.report.meets(corrector.needed) or not can_move:
             return fallback
     sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
     exact = joint.field and not joint.field.likelihoods and not is_large(view)
@@ -78,7 +78,7 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
         found = on_grid(view, corrector, corrected=True)
         if found and found.report.meets(corrector.aim):
             return found
-    if not report.meets(corrector.aim) and corrector.can_move(view.with_gradients()):
+    if not report.meets(corrector.aim) and can_move:
         points, report = corrector.move(view.firm().with_gradients(), sample, report)
         part = as_draws(joint, points.values, np.ones(len(points.noise)))
     else:

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import constraints
 
 from cvi import linalg
 from cvi.graph.model import Values
+from cvi.graph.supports import unwrapped
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
-from cvi.messages.joint import Joint
+from cvi.messages.joint import OUTER, Joint
 from cvi.messages.quadrature import Pseudo
+
+FOLLOWED = 0.7  # The log of about two.
 
 
 class Centre(NamedTuple):
@@ -30,7 +34,7 @@ def centre(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Centre:
 
 
 def transport(
-    joint: Joint, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
 ) -> tuple[Array, Values]:
     """Map (θ, u) by x = μ(θ) + L(θ)⁻ᵀ u; give the model's density there, and latents.
 
@@ -41,12 +45,30 @@ def transport(
     placed = joint.place(inputs, q, theta)
     values, log_jacobian = placed.values, placed.log_jacobian
     if field:
-        gaussian = fixed or field.condition(inputs, values, q[FIELD])
+        guiding = damp(joint, inputs, q, values) if damped else values
+        gaussian = fixed or field.condition(inputs, guiding, q[FIELD])
         x = gaussian.mean + gaussian.precision.correlate(noise)
         values, _ = model.constrain(field.packing.unpack(x), inputs.data, values)
         log_jacobian -= gaussian.precision.log_det() / 2
     density = model.log_density(model.factors_of(joint.sites), inputs.data, values)
     return density + log_jacobian, {name: values[name] for name in joint.sites}
+
+
+def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
+    """Let the map follow a positive effect only to about twice or half its centre.
+
+    Pseudo-observations that were fitted at one slope are far too sure at several times
+    that slope, and would put a funnel in its tail. Any values give a valid map.
+    """
+    likelihoods = joint.field.likelihoods if joint.field else ()
+    entering = frozenset().union(*(x.predictor.node.unknowns for x in likelihoods))
+    latents, damped = joint.model.latents, dict(values)
+    for name in filter(entering.__contains__, joint.effects):
+        if unwrapped(latents[name].support) == constraints.positive:
+            middle = joint.place(inputs, q, q[OUTER].mean).values[name]
+            change = jnp.log(values[name] / middle)
+            damped[name] = middle * jnp.exp(FOLLOWED * jnp.tanh(change / FOLLOWED))
+    return damped
 
 
 def firm(t: Pseudo, predictor: np.ndarray) -> Pseudo:
