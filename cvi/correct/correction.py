@@ -12,7 +12,7 @@ from cvi.correct.error import (
     moment_gap,
     weighted_ess,
 )
-from cvi.correct.moves import move, starts
+from cvi.correct.moves import MAX_KEPT, move, starts, unvisited
 from cvi.correct.space import Points, Space, Watch
 from cvi.correct.undefined import behind_weights
 from cvi.correct.weights import Sample, draw, shared_ess
@@ -119,16 +119,21 @@ class Corrector:
             report, method="test", ess=ess, bias=gap, distinct=None, remedy=CORRECT
         )
 
-    def can_move(self, work: float) -> bool:
-        """Whether chains fit the budget, if one gradient takes so much work."""
-        return FEWEST_GRADIENTS * work < self.budget
+    def can_move(self, size: int, work: float) -> bool:
+        """Whether chains fit in memory and the budget, if a gradient takes `work`."""
+        return 2 * DISTINCT * size <= MAX_KEPT and FEWEST_GRADIENTS * work < self.budget
 
     def move(
         self, space: Space, sample: Sample, report: Report
     ) -> tuple[Points, Report]:
         noise = starts(sample, CHAINS, self.rng)
         left = max(self.budget - self.spent, FEWEST_GRADIENTS * space.work)
-        return move(space, noise, report, self.aim, left, self.rng, self.watch)
+        points, report = move(
+            space, noise, report, self.aim, left, self.rng, self.watch
+        )
+        return points, replace(
+            report, missed=unvisited(sample, points.values, report.log_evidence)
+        )
 
     def salvage(self, space: Space, sample: Sample) -> Sample:
         """Spend what weights may, if that can give the verdict its effective draws."""

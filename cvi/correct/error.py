@@ -43,12 +43,13 @@ class Report:
     """What was measured of the fit of some latents; None where nothing was."""
 
     sites: tuple[str, ...]
-    method: str  # "weights", "moves", "exact", or "test" if q is left as it is.
+    method: str  # "weights", "moves", "tilt", "exact", or "test" if q is left alone.
     ess: Worst | None = None
     pareto_k: float | None = None
     weighed: int = 0  # The draws behind k.
     rhat: Worst | None = None
     divergent: float = 0.0  # A share of the trajectories.
+    missed: Worst | None = None  # A share that weights found and chains did not.
     distinct: int | None = None
     bias: Worst | None = None  # An error that is known to remain, in posterior sds.
     undefined: Undefined | None = None
@@ -59,7 +60,7 @@ class Report:
     @property
     def heavy(self) -> bool:
         """Whether the fit rests on weights whose tail is too heavy for their number."""
-        if self.pareto_k is None or self.method == "moves":
+        if self.pareto_k is None or self.method not in ("weights", "test"):
             return False
         return not self.pareto_k < min(1 - 1 / np.log10(self.weighed), MAX_K)
 
@@ -71,9 +72,13 @@ class Report:
     def biased(self) -> bool:
         return self.bias is not None and not self.bias.value < MAX_BIAS
 
+    @property
+    def partial(self) -> bool:
+        return self.missed is not None and self.missed.value > MAX_MISSED
+
     def meets(self, ess: float) -> bool:
         """Whether every limit is kept, with so many effective draws."""
-        faults = self.heavy, self.unmixed, self.biased, self.undefined
+        faults = self.heavy, self.unmixed, self.biased, self.partial, self.undefined
         many = self.ess is not None and self.ess.value >= ess
         varied = self.distinct is None or self.distinct >= DISTINCT
         return many and varied and not any(faults) and self.divergent < MAX_MISSED

@@ -105,7 +105,7 @@ class Grid:
         return np.where(np.isnan(found), -np.inf, top + SOFT * np.sinh(found))
 
     def sample(self, logs: np.ndarray, rng: np.random.Generator, n: int) -> Sample:
-        """Draw from a histogram of the interpolant, with some of q for the ELBO's sake."""
+        """Draw from a histogram of the interpolant, with some of q for the ELBO."""
         size, low = self.space.size, self.ends[:, 0]
         side = int(CELLS ** (1 / size))
         width, cells = (self.ends[:, 1] - low) / side, np.indices([side] * size)

@@ -35,6 +35,9 @@ def compare(mode: Draws, posterior: Draws) -> tuple[float, float]:
         low, high = np.nanmin(x, axis=0), np.nanmax(x, axis=0)
         margin = (high - low) / 4
         inside &= np.all((draws >= low - margin) & (draws <= high + margin), axis=1)
+        # Draws of a spike lie among those of a slab, but do not stand for it.
+        spanned = (x >= draws.min(axis=0)) & (x <= draws.max(axis=0))
+        inside &= spanned.mean(axis=0).min(initial=1) > 0.5
         squares = np.nanmean((x - draws.mean(axis=0)) ** 2, axis=0)
         ratios = squares / np.where(high > low, draws.var(axis=0) + 1e-300, np.inf)
         squared = max(squared, ratios.max(initial=0))
@@ -86,7 +89,7 @@ def log_sum(heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
 
 
 def lacking_peaks(mean: np.ndarray, peaks: Peaks, draws: np.ndarray) -> np.ndarray:
-    """By latent, whether its other peak matters, and too few draws get halfway there."""
+    """By latent, whether another peak matters, and too few draws get halfway to it."""
     distance = np.abs(mean + peaks.offset - draws.mean(axis=0)) / draws.std(axis=0)
     beyond = np.mean((draws - mean) / peaks.offset > 0.5, axis=0)
     return matters(peaks.share, distance) & (beyond < peaks.share / SHORTFALL)

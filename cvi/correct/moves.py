@@ -11,12 +11,14 @@ from cvi.correct.error import (
     MAX_MISSED,
     MAX_RHAT,
     Report,
+    Worst,
     chain_error,
+    entry,
     kurtosis,
 )
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
-from cvi.correct.space import Points, Space, Watch, join, log_normal
+from cvi.correct.space import Draws, Points, Space, Watch, join, log_normal
 from cvi.correct.undefined import behind_moves
 from cvi.correct.weights import Sample
 
@@ -24,6 +26,7 @@ WINDOWS = (12, 24, 40)  # Of the warm-up. Each ends with a new metric.
 SETTLE = 20  # The transitions that find the step for a new metric.
 FIRST_ROUND = 200
 LONG_TAIL = 10.0  # The kurtosis at which 1,000 effective draws leave an sd 5% off.
+HEAVIEST = 100  # The weighted draws that are held against the chains.
 CAUTION = 0.6  # By which divergences shorten the step.
 BRISK = 5.0  # Draws for each effective one, beyond which trajectories are lengthened.
 HOPELESS = 4.0  # Chains that would need so many times what is left of the budget stop.
@@ -32,10 +35,26 @@ MAX_KEPT = 30_000_000  # The numbers in all draws; beyond it they are thinned.
 
 
 def starts(sample: Sample, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draw by weight without replacement, so a mode that the weights saw is tried."""
-    keys = sample.posterior.logs + rng.gumbel(size=len(sample))
+    """Draw by weight, without replacement, from the draws on q's own mode."""
+    keys = sample.near.logs + rng.gumbel(size=len(sample))
     order = np.argsort(-keys)[: max(np.isfinite(keys).sum(), 1)]
     return sample.points.noise[np.resize(order, count)]
+
+
+def unvisited(sample: Sample, draws: Draws, log_z: float) -> Worst:
+    """The share of the mass that the weights put far beyond the range of some draws."""
+    logs, found = sample.posterior.logs - log_z - np.log(len(sample)), [Worst(0.0)]
+    rows = np.argsort(-logs)[:HEAVIEST]
+    for site, x in draws.items():
+        low, high = (f(x, axis=0).ravel() for f in (np.min, np.max))
+        far = sample.points.values[site][rows].reshape(len(rows), -1)
+        with np.errstate(all="ignore"):
+            beyond = np.maximum(low - far, far - high) > (high - low) / 2
+            mass = np.exp(logs[rows].clip(max=50)) @ (beyond & (high > low))
+        if mass.size and mass.max() > 0:
+            where = entry(site, x.shape[1:], int(mass.argmax()))
+            found.append(Worst(float(mass.max() / (1 + mass.max())), where))
+    return max(found)
 
 
 def move(
@@ -70,7 +89,7 @@ def move(
         rounds.append(last._replace(extra=None))
         made, points = made + length * count, join(rounds)
         report = measure(chains, points, made, report)
-        # The sd of a long tail rests on few draws, so it gets more while they are cheap.
+        # The sd of a long tail rests on few draws, so it gets more if they are cheap.
         long = chains.spent < budget / 4 and kurtosis(points.values) > LONG_TAIL
         goal = aim * (1 + long)
         if report.meets(goal) or report.undefined or length + 1 > left:

@@ -1,10 +1,10 @@
-"""The verdict, on three grounds: the reading, the size of the error, and other modes."""
+"""The verdict, on three grounds: the reading, the error, and other modes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cvi.correct.error import DISTINCT, MAX_MISSED, Report
+from cvi.correct.error import DISTINCT, ENOUGH_ESS, MAX_MISSED, Report
 
 VERDICTS = ("exact", "good", "doubtful", "bad")
 USE_NUTS = "Check it with NUTS, which `Fit.to_nuts` starts from this fit."
@@ -18,8 +18,8 @@ class Diagnostics:
     """`verdict` is "exact", "good", "doubtful" or "bad".
 
     `ess` counts the worst latent's effective draws, in bulk or tails. `pareto_k` is the
-    tail shape of the importance weights, even if chains then took their place. An exact
-    fit has 0 and infinity; one that could not be tested has infinity and 0.
+    tail shape of the importance weights, even if chains then took their place. A fit
+    that rests on no draws has 0 and infinity, and an untested one infinity and 0.
     """
 
     verdict: str
@@ -79,6 +79,8 @@ def judge(
     ]
     k = max((x.pareto_k or 0.0 if x.ess else float("inf") for x in tested), default=0.0)
     least = min((x.ess.value if x.ess else 0.0 for x in tested), default=float("inf"))
+    if course.interrupted:
+        k, least = float("inf"), 0.0
     if findings:
         worst = max(findings, key=lambda finding: VERDICTS.index(finding.verdict))
         reason = " ".join(finding.reason for finding in findings)
@@ -107,6 +109,7 @@ def measured(report: Report) -> str:
     how = {
         "test": "Importance weights tested",
         "weights": "Importance weights corrected",
+        "tilt": "Quadrature by group corrected",
         "moves": "Hamiltonian chains corrected",
     }[report.method]
     return f"{how} the fit. At worst: {', '.join(facts)}."
@@ -133,9 +136,8 @@ def of_course(course: Course) -> Iterator[Finding]:
         yield Finding(verdict, f"The fit was interrupted before it {stage}.", GO_ON)
     elif course.rising:
         reason = "The fit ran out of steps before it converged."
-        yield Finding(
-            "bad", reason, "Raise max_steps. Or " + GO_ON.replace("G", "g", 1)
-        )
+        remedy = "Raise max_steps, or go on from here with CVI(model, init=fit)."
+        yield Finding("bad", reason, remedy)
     elif not course.settled:
         yield Finding(
             "bad",
@@ -206,22 +208,30 @@ def of_error(report: Report, ess: float) -> Finding:
             "Trust the means more than the sds. " + USE_NUTS,
         )
     fault, remedy = f"That is fewer than {ess:,.0f} effective draws.", USE_NUTS
-    if report.unmixed:
-        fault, remedy = "The chains disagree, so there may be several modes.", REWRITE
+    if report.missed and report.partial:
+        fault = (
+            f"Weights find mass at values of {report.missed.where!r} that the chains "
+            "never reach: there may be several modes, and this fit covers one."
+        )
+        remedy = IDENTIFY
+    elif report.unmixed:
+        fault, remedy = "The chains still disagree.", REWRITE
     elif report.divergent >= MAX_MISSED:
         fault, remedy = "The chains cannot enter part of the posterior.", REWRITE
     elif report.heavy:
         fault = "The weights are unsound, so the spread may be too narrow."
     elif report.biased:
         fault = "The fit is biased."
+    elif ENOUGH_ESS <= report.ess.value < ess:
+        remedy = (
+            "The draws will do for 95% intervals. Lower effective_draws to accept them."
+        )
     elif report.ess.value >= ess:
         fault = f"Its draws have fewer than {DISTINCT:,} distinct values."
-    if report.method == "moves" and report.ess.value > ess / 4:
-        remedy = "Allow more work with a higher effective_draws. " + USE_NUTS
     if report.method == "test":
         remedy = f"{report.remedy} {USE_NUTS}".strip()
     # Mean field over many latents fails its test even where its means are right.
-    hopeless = report.method != "test" and report.ess.value < ess / 20
+    hopeless = report.method != "test" and report.ess.value < ENOUGH_ESS / 20
     return Finding(
         "bad" if hopeless else "doubtful", f"{measured(report)} {fault}", remedy
     )

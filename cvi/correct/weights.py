@@ -16,6 +16,7 @@ WHISKER, WHISKERS = 2.0, 0.5
 # In up to so many dimensions, this share of the points comes from a round Cauchy, which
 # finds the tails that lie between the axes.
 HALO, MAX_HALO = 0.2, 6
+OWN_SDS = 5.0
 EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit a shape to.
 
 
@@ -87,6 +88,12 @@ class Sample:
         """For q, cut off where the model has no density."""
         log_ratios = log_normal(self.points.noise) - self.log_proposal
         return Weights(np.where(np.isfinite(self.posterior.logs), log_ratios, -np.inf))
+
+    @cached_property
+    def near(self) -> Weights:
+        """For the posterior, cut off where another mode may begin."""
+        own = np.abs(self.points.noise).max(axis=1, initial=0) < OWN_SDS
+        return Weights(np.where(own, self.posterior.logs, -np.inf))
 
     def elbo(self) -> float:
         used = np.isfinite(self.posterior.logs)

@@ -124,7 +124,11 @@ class Search:
 
     def confirms(self, climb: Climb, best: Climb) -> bool:
         """Whether a start that ran its course found the best one's latents."""
-        return (climb.converged or climb.joined) and not self.apart(climb, best)
+        return (self.has_ended(climb) or climb.joined) and not self.apart(climb, best)
+
+    def has_ended(self, climb: Climb) -> bool:
+        """Whether it converged or, where even the best start has not, came to rest."""
+        return climb.converged or not (self.best.converged or self.is_rising(climb))
 
     def is_rising(self, climb: Climb) -> bool:
         """Whether it ran out of steps, and the last half of them gained on the rest."""

@@ -26,7 +26,9 @@ FIRST_SCALES = 1e-3, 1e-7  # Small, so that a peak is not blurred away; less if 
 def scout(search: Search, joint: Joint, height: Height, count: int) -> None:
     """Add starts at the highest of some points that lie far from every optimum."""
     size, rows = joint.outer.size, [f.log_prob for f in joint.model.factors.values()]
-    if not (size and is_bounded(rows) and search.climbs and search.best.converged):
+    if not (
+        size and is_bounded(rows) and search.climbs and search.has_ended(search.best)
+    ):
         return
     q, rng = search.best.state.q, search.rng
     gaussian, frame = jax.device_get(q[OUTER]), joint.frame(search.inputs.data)
@@ -56,7 +58,7 @@ def scout(search: Search, joint: Joint, height: Height, count: int) -> None:
 
 
 def landmarks(joint: Joint, mean: np.ndarray, frame: Frame) -> np.ndarray:
-    """The optimum; its mirror images, by site; and it with one entry at a prior peak."""
+    """The optimum, its mirror images by site, and it with entries at priors' peaks."""
     size, places = len(mean), joint.outer.unpack(np.arange(len(mean))).values()
     masks = [np.isin(np.arange(size), place) for place in places]
     masks = [True, *masks, *(a | b for a, b in itertools.combinations(masks, 2))]

@@ -39,7 +39,7 @@ QUANTILE_WORK = 2e9
 class AutoCVI(AutoGuide):
     """A guide with the plan of `CVI`, for `SVI` with `NaturalGradient`.
 
-    It has one start, and no reweighting or verdict. See `CVI` for the options.
+    It has one start, and no correction or verdict. See `CVI` for the options.
     """
 
     def __init__(

@@ -6,28 +6,52 @@ import jax
 import numpy as np
 
 from cvi.correct import grid as grids
+from cvi.correct.axes import sd_errors
 from cvi.correct.correction import Corrector
-from cvi.correct.error import Report, Worst, moment_gap
+from cvi.correct.error import Report, Worst, entry, moment_gap
 from cvi.correct.space import Points, Space, join
 from cvi.correct.weights import Sample
 from cvi.guide.interpolated import Interpolated
-from cvi.guide.particles import correlate, unpack
+from cvi.guide.particles import Particles, correlate, unpack
 from cvi.infer.maps import View
 from cvi.infer.outcome import Outcome, as_draws, as_gaussian, layout, stratified
 from cvi.messages.field import FIELD
-from cvi.messages.probe import Probe
+from cvi.messages.probe import Probe, Tilt
 
+MAX_SHARED = 200  # A site with more entries than this is taken for a set of groups.
 MAX_NODES = 3000
 DRAWS = 4  # From the interpolant, for each effective draw that is wanted.
-# Halving a cubic spline's spacing divides its error by 16; this much of that is trusted.
+# Halving a cubic spline's spacing divides its error by 16; this much is relied on.
 REFINEMENT = 4
 MAX_BLENDED = 20_000  # Nodes times latents in a draw, up to which a blend is cubic.
 
 
 def correct_collapsed(view: View, corrector: Corrector, corrected: bool) -> Outcome:
-    if not view.maps.joint.outer.size:
-        return tilted(view, corrector)
-    return on_grid(view, corrector, corrected) or by_draws(view, corrector, corrected)
+    if view.maps.joint.outer.size:
+        found = on_grid(view, corrector, corrected) or by_draws(
+            view, corrector, corrected
+        )
+    else:
+        found = tilted(view, corrector)
+    biases = filter(None, [found.report.bias, shared_bias(view, corrector.rng)])
+    return found._replace(report=replace(found.report, bias=max(biases, default=None)))
+
+
+def shared_bias(view: View, rng: np.random.Generator) -> Worst | None:
+    """The tilt sees one group at a time, and so not a coefficient that many share."""
+    joint, field = view.maps.joint, view.maps.joint.field
+    if not (field and field.likelihoods):
+        return None
+    places = field.packing.unpack(joint.outer.size + np.arange(field.packing.size))
+    few = {site: x for site, x in places.items() if 0 < x.size <= MAX_SHARED}
+    noise = np.r_[np.zeros(joint.outer.size), rng.standard_normal(field.packing.size)]
+    found = []
+    for site, axes in few.items():
+        parts = np.array_split(axes.ravel(), -(-axes.size // 16))
+        errors = np.concatenate([sd_errors(view.whole(), x, noise) for x in parts])
+        where = entry(site, axes.shape, int(errors.argmax()))
+        found.append(Worst(float(errors.max()), where))
+    return max(found, default=None)
 
 
 def tilted(view: View, corrector: Corrector) -> Outcome:
@@ -35,7 +59,7 @@ def tilted(view: View, corrector: Corrector) -> Outcome:
     points = view.collapsed().evaluate(np.zeros((1, 0)))
     report = Report(
         corrector.sites,
-        "weights",
+        "tilt",
         Worst(np.inf),
         log_evidence=float(points.log_density[0]),
         log_evidence_error=0.0,
@@ -81,12 +105,12 @@ def on_grid(view: View, corrector: Corrector, corrected: bool) -> Outcome | None
     error = float(np.hypot(report.log_evidence_error, drift))
     report = replace(report, log_evidence_error=error)
     report = with_tilt(view, report, tilt, by_node, moved(sample, plain), corrected)
-    return Outcome(part, report, plain.elbo())
+    return Outcome(part, report, plain.elbo(), witness(view))
 
 
 def blended(
     view: View, grid: grids.Grid, points: Points, weights: np.ndarray, corrected: bool
-) -> tuple[Interpolated, object, np.ndarray]:
+) -> tuple[Interpolated, Tilt | None, np.ndarray]:
     """Also give the tilt at each node that is used, and that node's weight."""
     joint, rows = view.maps.joint, stratified(points.values, weights)
     assert joint.field
@@ -121,7 +145,7 @@ def by_draws(view: View, corrector: Corrector, corrected: bool) -> Outcome:
     weights = corrector.weights(sample, report)
     report = with_tilt(view, report, tilt, weights, moved(sample, plain), corrected)
     part = as_draws(view.maps.joint, sample.points.values, weights)
-    return Outcome(part, report, plain.elbo())
+    return Outcome(part, report, plain.elbo(), witness(view))
 
 
 def with_field_draws(view: View, rng: np.random.Generator, corrected: bool) -> Space:
@@ -139,6 +163,17 @@ def with_field_draws(view: View, rng: np.random.Generator, corrected: bool) -> S
 
     assert joint.field
     return replace(space, evaluate=evaluate, width=joint.field.packing.size)
+
+
+def witness(view: View) -> Particles | None:
+    """A Gaussian field at the centre of θ. No weights test it, so the audit must."""
+    joint = view.maps.joint
+    if not joint.field or joint.field.likelihoods:
+        return None
+    probe = view.collapsed().evaluate(np.zeros((1, joint.outer.size))).extra
+    return Particles(
+        np.ones(1), probe.values, probe.mean, probe.precision, layout(joint)
+    )
 
 
 def mean_of(probe: Probe, corrected: bool) -> np.ndarray:
@@ -159,7 +194,7 @@ def moved(sample: Sample, plain: Sample) -> Worst:
 def with_tilt(
     view: View,
     report: Report,
-    tilt: object,
+    tilt: Tilt | None,
     weights: np.ndarray,
     moved: Worst,
     corrected: bool = True,
@@ -168,7 +203,7 @@ def with_tilt(
     if not tilt:
         return report
     errors = np.nan_to_num(
-        [tilt.sd_error, tilt.mean_error, np.abs(tilt.gap)], posinf=1.0
+        [tilt.sd_error, tilt.mean_error, np.abs(tilt.gap)], nan=1.0, posinf=1.0
     )
     sd_error, mean_error, gap = errors @ weights
     # Where each group has one latent, the tilt is that group's own integral.

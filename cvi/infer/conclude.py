@@ -116,7 +116,8 @@ class Ending:
         params = dict((view or best.state).q.get(PARAMS, {}))
         parts = (*self.block_parts(), *([outcome.part] if outcome else []))
         posterior = Posterior(parts, jax.device_get(params))
-        flaws = examine(self.audit, plan, posterior, search.rng)
+        witness = outcome.witness if outcome else None
+        flaws = examine(self.audit, plan, posterior, witness, search.rng)
         if not best.converged or search.step_size < 1:  # Only a full step is exact.
             flaws = flaws._replace(inexact=())
         reports = [locate(x, self.audit, posterior, search.rng) for x in reports]
@@ -162,7 +163,7 @@ def has_flat_prior(plan: Plan) -> bool:
 def evidence(
     plan: Plan, shares: dict[str, float], reports: list[Report]
 ) -> tuple[float, float]:
-    """The ELBO, with the share of each part that was tested replaced by its evidence."""
+    """The ELBO, with each tested part's share replaced by its evidence."""
     shares, variance = dict(shares), 0.0
     for report in reports:
         if report.method != "exact":

@@ -19,7 +19,11 @@ DRIFT = 0.05
 
 
 def examine(
-    audit: Audit, plan: Plan, posterior: Posterior, rng: np.random.Generator
+    audit: Audit,
+    plan: Plan,
+    posterior: Posterior,
+    witness: Part | None,
+    rng: np.random.Generator,
 ) -> Flaws:
     """Refuse a model that was misread, and find what else the draws show."""
     draws, params = posterior.sample(rng, DRAWS), posterior.params
@@ -29,7 +33,7 @@ def examine(
         name for name, x in sums.items() if not np.isfinite(x.numpyro).all()
     )
     inexact = []
-    for part in solved(plan, posterior):
+    for part in filter(None, [*solved(plan, posterior), witness]):
         if found := part.with_density(rng, EXACT_DRAWS):
             held = {name: x[[0] * EXACT_DRAWS] for name, x in draws.items()}
             if not is_constant(audit(held | found[0], params), found[1]):

@@ -64,7 +64,7 @@ class Maps:
         )
 
     def differentiate(self, *arguments: Any) -> tuple[Any, Any]:
-        """A program for what all gradients share, and one that takes that as `fixed`."""
+        """A program for what all gradients share, and one that takes it as `fixed`."""
         leaves, tree = jax.tree.flatten(arguments)
         if (key := (tree, tuple(map(np.shape, leaves)))) not in self.gradients:
             one = jax.value_and_grad(

@@ -18,6 +18,7 @@ class Outcome(NamedTuple):
     part: Part
     report: Report
     elbo: float | None  # None where the search knows it better.
+    witness: Part | None = None  # A piece of the fit that should be exact.
 
 
 def layout(joint: Joint) -> tuple:

@@ -1,4 +1,4 @@
-"""Hold the corrected draws against the other starts, and against a scan of each group."""
+"""Hold the corrected draws against the other starts and a scan of each group."""
 
 from dataclasses import replace
 
@@ -11,7 +11,6 @@ from cvi.correct.error import Report, Undefined, entry
 from cvi.correct.space import Draws
 from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.verdict import Modes
-from cvi.correct.weights import Weights
 from cvi.devices.sharded import fetch
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.infer.maps import View
@@ -23,7 +22,6 @@ from cvi.plan.choose import Plan
 MODE_DRAWS, DRAWS, MAX_STORED = 256, 2000, 10_000_000
 # Lags in ELBO: that no distance makes up for, and that leaves a mode a twentieth.
 FAR, TIED = 30.0, 3.0
-OWN_SDS = 5.0  # Draws of a mode's q from further out may belong to another.
 
 
 def survey_starts(
@@ -33,11 +31,11 @@ def survey_starts(
     view: View | None,
     outcome: Outcome | None,
 ) -> Modes:
-    """Starts that end apart agree after all if the draws reach from one to the other."""
+    """Starts that end apart still agree if the draws reach from one to the other."""
     best, blocks, rivals = search.best, plan.factorised, 0
     others = [c for c in search.climbs if c is not best and c.elbo > best.elbo - FAR]
     confirmed = any(search.confirms(climb, best) for climb in others)
-    for climb in (climb for climb in others if climb.converged):
+    for climb in filter(search.has_ended, others):
         lag, apart = best.elbo - climb.elbo, search.apart(climb, best)
         if set(apart) - {block.name for block in plan.joint_blocks}:
             rivals += lag < CLEARLY_WORSE / 2
@@ -52,7 +50,9 @@ def survey_starts(
                 rivals += bool(lag < TIED or modes.matters(share, distance))
     # Family blocks get no scan for other modes, so one start is no evidence for them.
     lone = len(search.climbs) == 1 and (not blocks or blocks.unique)
-    return Modes(len(search.climbs), rivals, confirmed or lone or not best.converged)
+    return Modes(
+        len(search.climbs), rivals, confirmed or lone or search.is_rising(best)
+    )
 
 
 def marks(view: View, rng: np.random.Generator) -> Draws:
@@ -67,11 +67,7 @@ def mass(view: View, corrector: Corrector, outcome: Outcome, lag: float) -> floa
     """A mode's share of the posterior: by weights near it, or else by its ELBO."""
     odds = -lag
     if not is_large(view) and np.isfinite(evidence := outcome.report.log_evidence):
-        sample = corrector.first_draws(view.whole())
-        near = np.abs(sample.points.noise).max(axis=1) < OWN_SDS
-        odds = (
-            Weights(np.where(near, sample.posterior.logs, -np.inf)).log_mean - evidence
-        )
+        odds = corrector.first_draws(view.whole()).near.log_mean - evidence
     return float(expit(odds))
 
 
@@ -83,7 +79,7 @@ def draws_of(view: View, outcome: Outcome, rng: np.random.Generator) -> Draws:
 def survey_groups(
     view: View, outcome: Outcome, rng: np.random.Generator
 ) -> tuple[tuple[str, ...], Report]:
-    """Name the entries with a mode that the draws lack, and report any NaN beside one."""
+    """Name the entries with a mode that the draws lack; report a NaN beside one."""
     field, report = view.maps.joint.field, outcome.report
     likelihoods = field.likelihoods if field else ()
     fragile = tuple(x.factor.name for x in likelihoods if not x.predictor.log_concave)

@@ -1,4 +1,4 @@
-"""Choose how θ and its field are corrected: together, or θ alone if the field is large."""
+"""Choose how θ and its field are corrected: together or, if large, θ alone."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,10 +7,12 @@ import numpy as np
 
 from cvi.correct.correction import Corrector
 from cvi.correct.error import ENOUGH_ESS, Report
+from cvi.correct.moves import unvisited
 from cvi.correct.space import Space
 from cvi.correct.weights import Sample
 from cvi.devices.sharded import fetch
 from cvi.engine.scout import Height
+from cvi.guide.interpolated import Interpolated
 from cvi.infer.collapsed import correct_collapsed, on_grid
 from cvi.infer.maps import GRADIENT, View
 from cvi.infer.outcome import Outcome, as_draws, as_gaussian
@@ -60,33 +62,45 @@ def heights(view: View) -> Height:
 
 def correct_joint(view: View, corrector: Corrector) -> Outcome:
     """Take the cheapest way that meets the aim."""
-    joint, space, sample, fallback = view.maps.joint, view.whole(), None, None
-    can_move = corrector.can_move(GRADIENT * view.work)
+    joint, space, sample = view.maps.joint, view.whole(), None
+    drawable = space.size - joint.outer.size <= MAX_DRAWN
+    can_move = corrector.can_move(space.size, GRADIENT * view.work)
     if not joint.outer.size:
         sample = corrector.first_draws(space)
         if (found := as_fitted(view, corrector, sample)).report.is_within(
             corrector.aim
         ):
             return found
-    if is_large(view):
-        fallback = correct_collapsed(view, corrector, corrected=True)
-        if fallback.report.meets(corrector.needed) or not can_move:
-            return fallback
-    sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
-    exact = joint.field and not joint.field.likelihoods and not is_large(view)
-    if exact and not report.meets(corrector.aim):  # Then θ alone loses nothing.
-        found = on_grid(view, corrector, corrected=True)
-        if found and found.report.meets(corrector.aim):
+    if is_large(view) and (joint.outer.size or not drawable):
+        found = correct_collapsed(view, corrector, corrected=True)
+        if found.report.meets(corrector.needed) or not (drawable or can_move):
             return found
-    if not report.meets(corrector.aim) and can_move:
-        points, report = corrector.move(view.firm().with_gradients(), sample, report)
-        part = as_draws(joint, points.values, np.ones(len(points.noise)))
-    else:
-        if not report.meets(corrector.needed):
-            sample = corrector.salvage(space, sample)
-            report = corrector.report(space, sample)
-        part = as_draws(joint, sample.points.values, corrector.weights(sample, report))
+    sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
+    if not report.meets(corrector.aim):
+        if found := by_outer_alone(view, corrector, sample):
+            return found
+        if can_move:
+            points, report = corrector.move(
+                view.firm().with_gradients(), sample, report
+            )
+            part = as_draws(joint, points.values, np.ones(len(points.noise)))
+            return Outcome(part, report, sample.elbo() if joint.outer.size else None)
+        sample = corrector.salvage(space, sample)
+        report = corrector.report(space, sample)
+    part = as_draws(joint, sample.points.values, corrector.weights(sample, report))
     return Outcome(part, report, sample.elbo() if joint.outer.size else None)
+
+
+def by_outer_alone(view: View, corrector: Corrector, sample: Sample) -> Outcome | None:
+    """A grid loses nothing on a Gaussian field, if it holds all that `sample` saw."""
+    field = view.maps.joint.field
+    if not field or field.likelihoods or is_large(view):
+        return None
+    found = on_grid(view, corrector, corrected=True)
+    if not (found and isinstance(found.part, Interpolated)):
+        return None
+    missed = unvisited(sample, found.part.values, found.report.log_evidence)
+    return found if replace(found.report, missed=missed).meets(corrector.aim) else None
 
 
 def leave_joint(view: View, corrector: Corrector) -> Outcome:

@@ -24,6 +24,7 @@ from cvi.messages.priors import Frame, Stray, prior_frame
 from cvi.messages.quadrature import Pseudo
 
 OUTER = "outer"
+FAINT = 1e-3  # The precision of pseudo-observations that leave q near the prior.
 
 
 class Placed(NamedTuple):
@@ -179,10 +180,17 @@ class FieldBlock(Block):
         return not self.joint.outer.size
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> list:
-        """Unit precisions, which make a flat prior proper."""
+        """Unit precisions, which make a flat prior proper.
+
+        Where a likelihood may have several modes, every other start is the prior.
+        """
         spread = 2.0 if attempt and not self.joint.outer.size else 0.0
+        fragile = not all(x.predictor.log_concave for x in self.field.likelihoods)
+        weight = FAINT if fragile and attempt % 2 else 1.0
         return [
-            Pseudo(np.full(x.rows, spread * rng.normal()), np.ones(x.rows))
+            Pseudo(
+                np.full(x.rows, weight * spread * rng.normal()), np.full(x.rows, weight)
+            )
             for x in self.field.likelihoods
         ]
 

@@ -41,7 +41,7 @@ def prior_frame(
     known |= dict(zip(*map(jax.tree.leaves, (model.unknowns, ones)), strict=True))
     parts, places = outer.unpack(frame), outer.unpack(np.arange(outer.size))
     wanted = set(outer.names)
-    for name in reversed(model.latents):
+    for name in reversed(list(model.latents)):
         if name in wanted and (node := model.factors[name].terms.get("loc")):
             wanted |= node.unknowns
     for name, latent in model.latents.items():
@@ -55,7 +55,7 @@ def prior_frame(
         if name not in wanted or "loc" not in terms or not (real or logged):
             continue
         fixed = "scale" in terms and not terms["scale"].unknowns
-        loc, *scale = compute([terms["loc"], *[terms.get("scale")] * fixed], known)
+        loc, *scale = compute([terms[x] for x in ("loc", "scale")[: 1 + fixed]], known)
         if not fits([loc, *scale], latent.shape):
             continue
         loc, scale = (

@@ -1,6 +1,6 @@
 """The density along each latent of the field, with all others held at their means."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,11 +18,11 @@ MAX_GROUPINGS = 16  # A row with more latents than this makes no groups of them.
 class Profile(NamedTuple):
     """By latent."""
 
-    mean: Array
-    sd: Array  # Given the others; NaN for one that enters every row, and so no group.
-    prior_centre: Array  # As an offset from the mean; by the Gaussian factors alone.
-    prior_sd: Array
-    heights: Array  # The log density at each offset, less that at the mean.
+    mean: Any
+    sd: Any  # Given the others; NaN for one that enters every row, and so no group.
+    prior_centre: Any  # As an offset from the mean; by the Gaussian factors alone.
+    prior_sd: Any
+    heights: Any  # The log density at each offset, less that at the mean.
 
 
 def profile(

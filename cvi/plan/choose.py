@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def tame(self) -> bool:
-        """Whether it has only scales outside a log-concave field, so no mirror images."""
+        """Whether θ is all scales and the field log-concave, so no sign can flip."""
         joint, latents = self.joint, self.model.latents
         likelihoods = joint.field.likelihoods if joint.field else ()
         supports = (unwrapped(latents[name].support) for name in joint.outer.names)

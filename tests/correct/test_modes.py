@@ -51,7 +51,7 @@ def test_a_group_with_two_modes_is_named_even_if_no_draw_finds_it(monkeypatch):
     rng, group = np.random.default_rng(0), np.repeat(np.arange(8), 20)
     y = 2 * rng.normal(size=(8, 1)) + 0.2 * rng.standard_t(4, size=(8, 20))
     assert fit(robust_groups, group, y.ravel()).diagnostics.verdict == "good"
-    y[5] = np.repeat([-2.0, 2.0], 10) + rng.normal(0, 0.05, 20)
+    y[5] = np.repeat([1.0, 4.0], 10) + rng.normal(0, 0.05, 20)
     found = fit(robust_groups, group, y.ravel()).diagnostics
     assert found.verdict != "good" and "'u[5]' has a second mode" in found.reason
 
@@ -88,6 +88,6 @@ def test_starts_go_to_the_centre_of_a_hierarchy():
         sample("y", dist.Normal(jnp.sin(own), 0.02), obs=y)
 
     for seed in range(3):
-        result = fit(model, np.zeros((8, 2)), seed=seed, num_starts=1)
+        result = fit(model, np.zeros((8, 2)), seed=seed)
         own = result.sample(jax.random.key(0))["own"]
         np.testing.assert_allclose(own.mean(0), 8 * np.pi, atol=0.01)

@@ -35,6 +35,15 @@ def test_chains_in_two_modes_disagree_and_stop_early():
     assert method.spent < method.budget / 2
 
 
+def test_a_far_mode_that_only_the_weights_saw_is_reported():
+    def log_density(u):
+        return np.logaddexp(log_normal(u), log_normal(u - 30) - 1)
+
+    points, report = moved(space_of(1, log_density, lambda u: 30 * (u > 15) - u))
+    assert points.noise.max() < 10 and not report.meets(400)
+    assert report.missed == (pytest.approx(0.27, abs=0.1), "x[0]")
+
+
 def test_a_nan_in_the_way_of_chains_is_a_finding():
     def log_density(u):
         return np.where(u[:, 0] > 1, np.nan, log_normal(u))

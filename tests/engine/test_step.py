@@ -65,7 +65,7 @@ def test_starts_keep_the_higher_mode_and_report_its_rival():
 
     found = search(density, 1, starts=8)
     assert found.best.state.q["z"].mean.item() == pytest.approx(3, abs=0.01)
-    assert found.rivals()
+    assert any(c.converged and found.apart(c, found.best) for c in found.climbs)
 
 
 @settings(max_examples=10)

@@ -13,6 +13,7 @@ from numpyro.contrib.control_flow import scan
 import cvi
 from cvi.graph import sites, terms
 from cvi.guide import marginals
+from cvi.infer.program import programs
 from cvi.messages.field import Field
 
 KEY = jax.random.key(0)
@@ -74,8 +75,14 @@ def test_a_field_that_is_wrong_given_the_outer_latents_is_not_called_good(monkey
         noise = numpyro.sample("noise", dist.LogNormal())
         numpyro.sample("y", dist.Normal(w * x, noise), obs=y)
 
-    precision = Field.precision_of
+    key, precision = jax.random.key(1), Field.precision_of
+    sd = fit(model, X, Y).sample(key, 4000)["w"].std()
+    programs.clear()
     monkeypatch.setattr(Field, "precision_of", lambda *x: 2 * precision(*x))
+    found = fit(model, X, Y)  # Weights on the model's own density repair a small field.
+    assert found.diagnostics.verdict == "good"
+    assert found.sample(key, 4000)["w"].std() == pytest.approx(sd, rel=0.1)
+    monkeypatch.setattr("cvi.infer.whole.MAX_DRAWN", 0)
     with pytest.warns(UserWarning, match="closed form for .* does not match"):
         assert fit(model, X, Y).diagnostics.verdict == "bad"
 

@@ -56,8 +56,9 @@ def test_without_the_correction_the_fit_is_q_and_is_judged():
     data = {"y": np.zeros(10, int)}
     plain, corrected = (fit(hard.no_events, data, correct=x) for x in (False, True))
     q, truth = plain.marginal("log_rate"), hard.CASES["no_events"].truth()["log_rate"]
-    slope = -q.loc / 100 - 10 * np.exp(q.loc + q.scale**2 / 2)
-    assert slope == pytest.approx(0, abs=2e-3) and q.scale < 0.7 * truth.sd
+    prior = np.log(q.scale / 10) + 0.5 - (q.loc**2 + q.scale**2) / 200
+    elbo = prior - 10 * np.exp(q.loc + q.scale**2 / 2)
+    assert plain.elbo == pytest.approx(elbo, abs=1e-3) and q.scale < 0.7 * truth.sd
     assert plain.elbo == corrected.elbo < corrected.log_evidence
     assert plain.diagnostics.verdict == "doubtful"
     assert "correct=True" in plain.diagnostics.remedy
@@ -152,3 +153,29 @@ def test_a_flat_elbo_that_never_converges_is_corrected_all_the_same(monkeypatch)
 
     found = fit(model, max_steps=200)
     assert not found.converged and found.diagnostics.verdict == "good"
+
+
+def test_starts_that_never_converge_are_still_compared(monkeypatch):
+    monkeypatch.setattr("cvi.messages.gaussian.GaussianBlock.tolerance", 0.0)
+
+    def model():
+        x = numpyro.sample("x", dist.Normal(0, 10))
+        numpyro.sample("y", dist.Normal(jnp.abs(x), 0.01), obs=3.0)
+
+    assert "several modes" in fit(model, max_steps=200).diagnostics.reason
+
+
+@pytest.mark.slow
+def test_a_skewed_coefficient_beside_a_large_field_is_not_overlooked(monkeypatch):
+    def model(rare, y):
+        tau = numpyro.sample("tau", dist.HalfNormal(1))
+        u = numpyro.sample("u", dist.Normal(1, tau).expand([y.shape[1]]))
+        b = numpyro.sample("b", dist.Normal(0, 5))
+        numpyro.sample("y", dist.Poisson(jnp.exp(u + b * rare)), obs=y)
+
+    rare = np.zeros((4, 4000))
+    rare[0, :200] = 1
+    data = {"rare": rare, "y": evidence.MANY["y"] * (1 - rare).astype(int)}
+    monkeypatch.setattr("cvi.correct.correction.MAX_KEPT", 0)  # Too large for chains.
+    found = fit(model, data).diagnostics
+    assert found.verdict == "doubtful" and "sd in 'b'" in found.reason

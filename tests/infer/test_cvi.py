@@ -87,7 +87,7 @@ def test_an_interrupted_run_keeps_its_progress(monkeypatch):
         if next(calls, None) is None:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("cvi.infer.cvi.tqdm.update", update)
+    monkeypatch.setattr("cvi.infer.progress.tqdm.update", update)
     with pytest.warns(UserWarning, match="interrupted"):
         result = fit(scaled_regression, *cubic(50))
     assert (result.num_steps, result.converged) == (4, False)
