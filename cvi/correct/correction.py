@@ -23,7 +23,7 @@ AIM = 1000
 # Work is counted in additions, of which a core does about 10⁹ in a second.
 FIRST_WORK, FIRST_DRAWS, FEWEST_DRAWS = 3e8, 4096, 64
 BUDGET = 2e11  # For the default aim, and in proportion for a higher one.
-DRAWS_PER_EFFECTIVE = 16  # The most that weights may take: moves need about so many.
+DRAWS_PER_EFFECTIVE = 24  # The most that weights may take, which moves need as well.
 FEWEST_GRADIENTS = 6000  # With fewer, chains cannot give the verdict what it needs.
 MAX_STORED = 20_000_000
 CHAINS = 8
@@ -81,6 +81,10 @@ class Corrector:
             report = self.report(space, sample)
             assert report.ess
             needed = len(sample) * self.aim / report.ess.value
+            if (
+                report.heavy
+            ):  # The whiskers bound most weights, as more draws would show.
+                needed = max(needed, 0.75 * most)
             if not len(sample) < needed < most:
                 return sample, report
             # By stages, since few draws flatter their weights.

@@ -53,7 +53,7 @@ class Maps:
     def over_points(self, function: Callable[..., Any], work: float) -> Any:
         def program(inputs: Inputs, q: Q, fixed: Any, points: Array) -> Any:
             one = partial(function, inputs, q, fixed)
-            return batched(one, points, batch_size(self.joint.cost.width))
+            return batched(one, points, batch_size(self.joint.cost.width / 4))
 
         return self.compile(program, work)
 

@@ -138,7 +138,7 @@ def two_processes(address, process, name, path):
             say("died", True)
             os._exit(9)
 
-        cvi.infer.cvi.tqdm.update = die
+        cvi.infer.progress.tqdm.update = die
     run(model, local, mesh=mesh)
     say("outlived", True)
 
