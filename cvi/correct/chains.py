@@ -34,6 +34,7 @@ class Chains:
     time: float = QUARTER_TURN  # Of a trajectory, on average.
     stretch: float = 1.0  # Of that time, where chains have been seen to mix slowly.
     longest: float = QUARTER_TURN  # Step.
+    spread: np.ndarray | float = 1.0  # Of the draws in the metric, less its noise.
     spent: float = 0.0
     divergences: int = 0
     crossings: list[tuple[Points, Points]] = field(default_factory=list)  # Into NaN.
@@ -136,6 +137,7 @@ class Chains:
         self.metric = Metric.fit(points.noise, points.extra)
         spread = self.metric.whiten(points.noise).std(axis=0)
         self.time = QUARTER_TURN * max(spread.max(), 1.0)
+        self.spread = np.maximum(spread * (1 - 2 / len(points.noise) ** 0.5), 1)
 
 
 def choose(which: np.ndarray, a: Points, b: Points) -> Points:

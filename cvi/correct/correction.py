@@ -71,7 +71,11 @@ class Corrector:
 
     def most_draws(self, space: Space) -> float:
         stored = MAX_STORED / space.stored * self.aim / AIM
-        return min(DRAWS_PER_EFFECTIVE * self.aim, self.budget / space.work, stored)
+        # Where a draw costs next to nothing, many are quicker than a compilation.
+        free = min(FIRST_WORK / space.work, stored / 50)
+        return min(
+            max(DRAWS_PER_EFFECTIVE * self.aim, free), self.budget / space.work, stored
+        )
 
     def weigh(self, space: Space, sample: Sample) -> tuple[Sample, Report]:
         """Add draws for as long as the aim looks to be within their reach."""
@@ -84,7 +88,7 @@ class Corrector:
             if (
                 report.heavy
             ):  # The whiskers bound most weights, as more draws would show.
-                needed = max(needed, 0.75 * most)
+                needed = max(needed, 0.75 * min(most, DRAWS_PER_EFFECTIVE * self.aim))
             if not len(sample) < needed < most:
                 return sample, report
             # By stages, since few draws flatter their weights.

@@ -1,6 +1,6 @@
 """Look for modes that the corrected draws lack: other starts', and single groups'."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ from cvi.correct.space import Draws
 
 SCAN, ZOOM = 48, 16  # The points on each side of a scan, and in each closer look.
 PRIOR_SDS, FARTHEST = 5.0, 1e4  # A scan's reach: in prior sds, but at most in its own.
-SHORTFALL = 10.0  # Draws lack a mode if they give it this many times too little.
+# Draws lack a mode if they give it so many times too little: where weights have
+# measured its mass, and where an ELBO or a profile has only suggested it.
+MEASURED, SUGGESTED = 1.5, 4.0
 
 
 class Peaks(NamedTuple):
@@ -21,27 +23,46 @@ class Peaks(NamedTuple):
     undefined: np.ndarray  # The share within an sd beyond where it turns NaN.
 
 
-def matters(share: Any, distance: Any) -> Any:
+def matters(share: Any, sds: Any) -> Any:
     """Whether such a mass moves an interval or a mean, or else doubles a variance."""
-    shift = share * distance
-    return (share > MAX_MISSED) | (shift > MAX_BIAS) | (shift * distance > 1)
+    shift = share * sds
+    return (share > MAX_MISSED) | (shift > MAX_BIAS) | (shift * sds > 1)
 
 
-def compare(mode: Draws, posterior: Draws) -> tuple[float, float]:
-    """The share of the posterior's draws among a mode's, and its distance in sds."""
-    inside, squared = True, 0.0
-    for site, x in mode.items():
-        x, draws = (y.reshape(len(y), -1) for y in (x, posterior[site]))
+def among(mode: Draws, draws: Draws) -> np.ndarray:
+    """Which draws lie in the box that a mode's own draws mark out."""
+    inside = []
+    for x, y in paired(mode, draws):
         low, high = np.nanmin(x, axis=0), np.nanmax(x, axis=0)
-        margin = (high - low) / 4
-        inside &= np.all((draws >= low - margin) & (draws <= high + margin), axis=1)
-        # Draws of a spike lie among those of a slab, but do not stand for it.
-        spanned = (x >= draws.min(axis=0)) & (x <= draws.max(axis=0))
-        inside &= spanned.mean(axis=0).min(initial=1) > 0.5
-        squares = np.nanmean((x - draws.mean(axis=0)) ** 2, axis=0)
-        ratios = squares / np.where(high > low, draws.var(axis=0) + 1e-300, np.inf)
-        squared = max(squared, ratios.max(initial=0))
-    return float(np.mean(inside)), float(np.sqrt(squared))
+        inside.append(
+            np.all(np.abs(y - (low + high) / 2) <= 0.75 * (high - low), axis=1)
+        )
+    return np.all(inside, axis=0)
+
+
+def spans(draws: Draws, mode: Draws) -> bool:
+    """Whether draws reach across a mode, as those of a spike do not across a slab."""
+    return all(
+        np.all(np.mean((x >= y.min(axis=0)) & (x <= y.max(axis=0)), axis=0) > 0.5)
+        for x, y in paired(mode, draws)
+    )
+
+
+def distance(mode: Draws, draws: Draws) -> float:
+    """Of a mode's draws from the others' mean, in their sds, for the farthest entry."""
+    squares = (
+        np.nanmean((x - y.mean(axis=0)) ** 2, axis=0) / (y.var(axis=0) + 1e-300)
+        for x, y in paired(mode, draws)
+    )
+    return float(np.sqrt(max(x.max(initial=0) for x in squares)))
+
+
+def paired(mode: Draws, draws: Draws) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """By site, the entries that vary within the mode."""
+    for site, x in mode.items():
+        x, y = (z.reshape(len(z), -1) for z in (x, draws[site]))
+        varying = (x != x[:1]).any(axis=0)
+        yield x[:, varying], y[:, varying]
 
 
 def scan(
@@ -90,6 +111,6 @@ def log_sum(heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
 
 def lacking_peaks(mean: np.ndarray, peaks: Peaks, draws: np.ndarray) -> np.ndarray:
     """By latent, whether another peak matters, and too few draws get halfway to it."""
-    distance = np.abs(mean + peaks.offset - draws.mean(axis=0)) / draws.std(axis=0)
+    sds = np.abs(mean + peaks.offset - draws.mean(axis=0)) / draws.std(axis=0)
     beyond = np.mean((draws - mean) / peaks.offset > 0.5, axis=0)
-    return matters(peaks.share, distance) & (beyond < peaks.share / SHORTFALL)
+    return matters(peaks.share, sds) & (beyond < peaks.share / SUGGESTED)

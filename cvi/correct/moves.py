@@ -42,15 +42,18 @@ def starts(sample: Sample, count: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def unvisited(sample: Sample, draws: Draws, log_z: float) -> Worst:
-    """The share of the mass that the weights put far beyond the range of some draws."""
+    """The share of the mass that the weights put beyond the range of some draws."""
     logs, found = sample.posterior.logs - log_z - np.log(len(sample)), [Worst(0.0)]
     rows = np.argsort(-logs)[:HEAVIEST]
     for site, x in draws.items():
         low, high = (f(x, axis=0).ravel() for f in (np.min, np.max))
         far = sample.points.values[site][rows].reshape(len(rows), -1)
         with np.errstate(all="ignore"):
-            beyond = np.maximum(low - far, far - high) > (high - low) / 2
-            mass = np.exp(logs[rows].clip(max=50)) @ (beyond & (high > low))
+            beyond = np.maximum(low - far, far - high) / (high - low)
+            terms = np.exp(logs[rows, None].clip(max=50)) * (beyond > 0) * (high > low)
+        # A draw or two may lie just outside by chance; not several, nor one far out.
+        several = np.sort(terms, axis=0)[:-2].sum(axis=0)
+        mass = np.maximum(several, np.sum(terms * (beyond > 0.5), axis=0))
         if mass.size and mass.max() > 0:
             where = entry(site, x.shape[1:], int(mass.argmax()))
             found.append(Worst(float(mass.max() / (1 + mass.max())), where))
@@ -151,13 +154,16 @@ def measure(chains: Chains, points: Points, made: int, report: Report) -> Report
 
 
 def evidence(chains: Chains, points: Points) -> tuple[float, float]:
-    """Bridge to the metric's Gaussian, which was fitted before these draws."""
+    """Bridge to the metric's Gaussian, widened to the draws that came before these."""
     space, metric, count = chains.space, chains.metric, len(chains.step)
+    spread = np.broadcast_to(chains.spread, space.size)
     batches = min(len(points.noise), DISTINCT) // space.batch + 1
     ratios = []
     for z in chains.rng.standard_normal((batches, space.batch, space.size)):
-        ratios.append(space.evaluate(metric.place(z)).log_density - log_normal(z))
+        ratios.append(
+            space.evaluate(metric.place(spread * z)).log_density - log_normal(z)
+        )
         chains.watch("evidence", chains.call)
-    ours = points.log_density - log_normal(metric.whiten(points.noise))
+    ours = points.log_density - log_normal(metric.whiten(points.noise) / spread)
     log_z, error = bridge(ours.reshape(-1, count).T, np.concatenate(ratios))
-    return log_z + metric.log_det, error
+    return log_z + metric.log_det + float(np.log(spread).sum()), error

@@ -11,6 +11,7 @@ from cvi.correct.error import Report, Undefined, entry
 from cvi.correct.space import Draws
 from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.verdict import Modes
+from cvi.correct.weights import Weights
 from cvi.devices.sharded import fetch
 from cvi.engine.run import CLEARLY_WORSE, Search
 from cvi.infer.maps import View
@@ -41,13 +42,14 @@ def survey_starts(
             rivals += lag < CLEARLY_WORSE / 2
         elif apart and view and outcome:
             other = View(view.maps, search.inputs, climb.state.q)
-            draws = draws_of(view, outcome, search.rng)
-            inside, distance = modes.compare(marks(other, search.rng), draws)
-            share = mass(other, corrector, outcome, lag)
-            if inside > share / modes.SHORTFALL:
+            mode, draws = marks(other, search.rng), draws_of(view, outcome, search.rng)
+            share, slack = mass(other, mode, corrector, outcome, lag)
+            held = modes.among(mode, draws).mean()
+            if held > share / slack and modes.spans(draws, mode):
                 confirmed |= lag < CLEARLY_WORSE / 2
             else:
-                rivals += bool(lag < TIED or modes.matters(share, distance))
+                matters = modes.matters(share, modes.distance(mode, draws))
+                rivals += bool(lag < TIED or matters)
     # Family blocks get no scan for other modes, so one start is no evidence for them.
     lone = len(search.climbs) == 1 and (not blocks or blocks.unique)
     return Modes(
@@ -63,12 +65,19 @@ def marks(view: View, rng: np.random.Generator) -> Draws:
     return space.evaluate(rng.standard_normal((MODE_DRAWS, space.size))).values
 
 
-def mass(view: View, corrector: Corrector, outcome: Outcome, lag: float) -> float:
-    """A mode's share of the posterior: by weights near it, or else by its ELBO."""
-    odds = -lag
-    if not is_large(view) and np.isfinite(evidence := outcome.report.log_evidence):
-        odds = corrector.first_draws(view.whole()).near.log_mean - evidence
-    return float(expit(odds))
+def mass(
+    view: View, mode: Draws, corrector: Corrector, outcome: Outcome, lag: float
+) -> tuple[float, float]:
+    """A mode's mass beside the fit's, and the factor by which that may be too high."""
+    evidence = outcome.report.log_evidence
+    if is_large(view) or not np.isfinite(evidence):
+        return float(expit(-lag)), modes.SUGGESTED
+    sample = corrector.first_draws(view.whole())
+    inside = modes.among(mode, sample.points.values)
+    weights = Weights(np.where(inside, sample.posterior.logs, -np.inf))
+    error = np.hypot(weights.log_mean_error, outcome.report.log_evidence_error)
+    slack = modes.MEASURED * np.exp(2 * min(error, 1))
+    return float(np.exp(min(weights.log_mean - evidence, 0))), float(slack)
 
 
 def draws_of(view: View, outcome: Outcome, rng: np.random.Generator) -> Draws:

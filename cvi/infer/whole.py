@@ -80,13 +80,14 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
         if found := by_outer_alone(view, corrector, sample):
             return found
         if can_move:
-            points, report = corrector.move(
-                view.firm().with_gradients(), sample, report
-            )
-            part = as_draws(joint, points.values, np.ones(len(points.noise)))
-            return Outcome(part, report, sample.elbo() if joint.outer.size else None)
-        sample = corrector.salvage(space, sample)
-        report = corrector.report(space, sample)
+            points, moved = corrector.move(view.firm().with_gradients(), sample, report)
+            # Chains cannot cross to a second mode, but weights may have enough of it.
+            if not (moved.partial and sample.posterior.ess > ENOUGH_ESS):
+                part = as_draws(joint, points.values, np.ones(len(points.noise)))
+                return Outcome(part, moved, sample.elbo() if joint.outer.size else None)
+        else:
+            sample = corrector.salvage(space, sample)
+            report = corrector.report(space, sample)
     part = as_draws(joint, sample.points.values, corrector.weights(sample, report))
     return Outcome(part, report, sample.elbo() if joint.outer.size else None)
 

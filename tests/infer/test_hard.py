@@ -16,7 +16,7 @@ from tests.tiers import tiered
 SOLVED = ["banana", "funnel", "at_bound"]
 
 
-@pytest.mark.parametrize("name", ["unequal_modes", *tiered(SOLVED)])
+@pytest.mark.parametrize("name", ["unequal_modes", "narrow_and_wide", *tiered(SOLVED)])
 def test_a_wrong_fit_is_never_trusted(name):
     case = CASES[name]
     with warnings.catch_warnings(record=True, action="always") as caught:
