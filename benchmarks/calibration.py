@@ -16,13 +16,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from models.unseen import MODELS
 from numpyro import handlers
 from tabulate import tabulate
 
 import cvi
 from benchmarks import store
 from benchmarks.accuracy.outcomes import TRUSTED
+from models.unseen import MODELS
 
 DRAWS, LEVELS = 4000, (0.5, 0.8, 0.95)
 

@@ -27,7 +27,7 @@ def test_the_worst_entry_is_named_and_constant_ones_are_passed_over():
 
 
 def test_weighted_draws_have_the_error_that_their_ess_implies():
-    """The proposal is too narrow, so a tail has fewer draws than the weights suggest."""
+    """The proposal is too narrow, so a tail has fewer draws than it seems."""
     rng, found, tails = np.random.default_rng(0), [], []
     for _ in range(300):
         x = rng.normal(0, 0.9, 2000)

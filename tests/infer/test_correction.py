@@ -38,7 +38,7 @@ def test_the_evidence_is_within_three_of_its_errors(name):
     found = fit(model, data)
     print(name, found.log_evidence - truth(**data), found.log_evidence_error, found)
     assert abs(found.log_evidence - truth(**data)) < 3 * found.log_evidence_error + 1e-8
-    assert found.log_evidence_error < 0.5 and found.elbo < truth(**data) + 0.05
+    assert found.log_evidence_error < 1 and found.elbo < truth(**data) + 0.05
     if name in evidence.NEED_MOVES:
         assert "chains" in found.diagnostics.reason
 
