@@ -78,11 +78,8 @@ class Chains:
         z = metric.whiten(points.noise)
         momentum = self.rng.standard_normal(z.shape)
         start = np.sum(momentum**2, axis=1) / 2 - points.log_density
-        error, kick = (
-            np.zeros(len(z)),
-            (metric.pull(points.extra) + turns * z) * step / 2,
-        )
-        alive = np.ones(len(z), bool)
+        kick = (metric.pull(points.extra) + turns * z) * step / 2
+        error, alive = np.zeros(len(z)), np.ones(len(z), bool)
         for _ in range(steps):
             momentum += kick
             z, momentum = cos * z + sin * momentum, cos * momentum - back * z

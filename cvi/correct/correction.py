@@ -85,9 +85,8 @@ class Corrector:
             report = self.report(space, sample)
             assert report.ess
             needed = len(sample) * self.aim / report.ess.value
-            if (
-                report.heavy
-            ):  # The whiskers bound most weights, as more draws would show.
+            # The whiskers bound most weights, as more draws would show.
+            if report.heavy:
                 needed = max(needed, 0.75 * min(most, DRAWS_PER_EFFECTIVE * self.aim))
             if not len(sample) < needed < most:
                 return sample, report

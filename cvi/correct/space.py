@@ -33,9 +33,7 @@ class Space:
     batch: int  # The points that are best evaluated at once.
     evaluate: Callable[[np.ndarray], Points]
     heavy: int = 0  # The leading coordinates that may have heavy tails.
-    width: int = (
-        0  # The latents that come with a point, beyond one for each coordinate.
-    )
+    width: int = 0  # The latents of a point, beyond one for each coordinate.
 
     @property
     def stored(self) -> int:

@@ -55,9 +55,7 @@ class Modes(NamedTuple):
     starts: int = 1
     rivals: int = 0  # Starts that ended at a mode which the draws lack.
     confirmed: bool = True  # Whether the optimum is unique, or was found twice.
-    groups: tuple[
-        str, ...
-    ] = ()  # Entries of the field with a mode that the draws lack.
+    groups: tuple[str, ...] = ()  # Entries of the field that have such a mode.
 
 
 class Finding(NamedTuple):
@@ -211,7 +209,7 @@ def of_error(report: Report, ess: float) -> Finding:
     if report.missed and report.partial:
         fault = (
             f"Weights find mass at values of {report.missed.where!r} that the chains "
-            "never reach: there may be several modes, and this fit covers one."
+            "never reach, so there may be several modes."
         )
         remedy = IDENTIFY
     elif report.unmixed:

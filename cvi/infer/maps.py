@@ -205,7 +205,7 @@ class View:
         work = GRADIENT * self.work
         return replace(space, work=work, batch=CHAINS, evaluate=evaluate)
 
-    def collapsed(self, tilted: bool = True) -> Space:
+    def collapsed(self) -> Space:
         """Of θ alone, with the field integrated out; `extra` is each `Probe`."""
         joint, size = self.maps.joint, self.maps.joint.outer.size
         batch = batch_of(
@@ -214,7 +214,7 @@ class View:
 
         def evaluate(noise: np.ndarray) -> Points:
             found = self.call(self.maps.probe, self.point(noise), batch)
-            gap = found.tilt.gap if tilted and found.tilt else 0
+            gap = found.tilt.gap if found.tilt else 0
             density = found.bound + gap + self.outer.log_det
             return Points(noise, density, found.values, found)
 

@@ -67,9 +67,8 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
     can_move = corrector.can_move(space.size, GRADIENT * view.work)
     if not joint.outer.size:
         sample = corrector.first_draws(space)
-        if (found := as_fitted(view, corrector, sample)).report.is_within(
-            corrector.aim
-        ):
+        found = as_fitted(view, corrector, sample)
+        if found.report.is_within(corrector.aim):
             return found
     if is_large(view) and (joint.outer.size or not drawable):
         found = correct_collapsed(view, corrector, corrected=True)
@@ -85,6 +84,8 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
             if not (moved.partial and sample.posterior.ess > ENOUGH_ESS):
                 part = as_draws(joint, points.values, np.ones(len(points.noise)))
                 return Outcome(part, moved, sample.elbo() if joint.outer.size else None)
+            if not report.meets(corrector.needed):
+                report = replace(report, missed=moved.missed)
         else:
             sample = corrector.salvage(space, sample)
             report = corrector.report(space, sample)

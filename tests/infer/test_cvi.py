@@ -83,7 +83,7 @@ def test_a_run_goes_on_from_an_earlier_fit():
 def test_an_interrupted_run_keeps_its_progress(monkeypatch):
     calls = iter(range(3))
 
-    def update(bar):
+    def update(bar, steps):
         if next(calls, None) is None:
             raise KeyboardInterrupt
 
@@ -232,7 +232,9 @@ def test_a_mode_far_from_the_origin_is_not_overlooked():
         numpyro.sample("a", dist.MixtureSameFamily(weights, modes))
 
     with pytest.warns(UserWarning, match="several modes"):
-        assert fit(model).sample(KEY, 1000)["a"].mean() == pytest.approx(60, abs=0.5)
+        a = fit(model).sample(KEY, 4000)["a"]
+    assert a[a > 40].mean() == pytest.approx(60, abs=0.5)
+    assert np.mean(a > 40) == pytest.approx(0.7, abs=0.04)
 
 
 def test_a_flat_prior_under_a_bounded_likelihood_is_called_improper():
