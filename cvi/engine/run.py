@@ -18,6 +18,7 @@ APART = 3.0  # Sds between two optima that are not the same one.
 PATIENCE = 20  # Steps over which a start's progress is judged.
 BOUNDLESS = 1e40
 MAX_FAILURES = 5  # Steps without a finite gradient, before a start is given up.
+ROUNDS = 3  # Of starts, which may go to confirming the best whatever they cost.
 MAX_ATTEMPTS = 24  # Starting points to try for one that has a finite gradient.
 
 Step = Callable[[Inputs, State, np.ndarray, float], tuple[State, Info]]
@@ -143,7 +144,8 @@ class Search:
     def run(self, starts: int, most: int, adjust: Callable[[Q], Q]) -> None:
         """Run `starts` starts, and up to `most` until two find the best optimum.
 
-        `adjust` may replace the first starting point.
+        After some rounds it goes on only while all of them together have taken fewer
+        steps than one may. `adjust` may replace the first starting point.
         """
         for attempt in range(most + MAX_ATTEMPTS):
             q = self.start(attempt)
@@ -151,7 +153,8 @@ class Search:
             count = len(self.climbs)
             if count >= most or (count >= starts and self.confirmed()):
                 return
-            if self.one_step:
+            steps = sum(len(climb.elbos) for climb in self.climbs)
+            if self.one_step or (count >= ROUNDS * starts and steps >= self.max_steps):
                 return
 
     def start(self, attempt: int) -> Q:

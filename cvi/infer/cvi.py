@@ -16,7 +16,7 @@ from cvi.devices.compile import CHEAP
 from cvi.devices.scope import working
 from cvi.devices.sharded import line
 from cvi.engine.passes import BatchSearch
-from cvi.engine.run import Search
+from cvi.engine.run import ROUNDS, Search
 from cvi.engine.scout import scout
 from cvi.graph.arguments import Arguments
 from cvi.graph.audit import Audit
@@ -45,6 +45,7 @@ from cvi.results.fit import Fit, Source
 
 LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.
 COSTLY = 3e6  # The work in one density above which starts are few.
+MOST_ROUNDS = 10  # Of starts, while no two have found the best optimum.
 SCOUT_WORK, SCOUTED = 2e8, (8, 2048)  # For a scan of θ, and the range of its points.
 
 
@@ -188,7 +189,9 @@ class CVI:
     ) -> None:
         program, plan = route.program, route.program.plan
         starts = self.num_starts or default_starts(program)
-        most = starts if self.num_starts or plan.unique else 3 * starts
+        # Mean field is seldom trusted, so many starts would not change its verdict.
+        rounds = ROUNDS if plan.factorised else MOST_ROUNDS
+        most = starts if self.num_starts or plan.unique else rounds * starts
         search.report = progress.step
         try:
             if not route.minibatch:

@@ -28,14 +28,14 @@ class Target(GaussianBlock):
         raise AssertionError("The engine draws no latents.")
 
 
-def search(density, size, starts=1, frames=4):
+def search(density, size, starts=1, frames=4, most=None, max_steps=500):
     blocks = [Target("z", size, frames, 10_000, density)]
     rng, inputs = np.random.default_rng(0), Inputs([], {})
     found = Search(
-        blocks, compile_step(blocks, 1e6), inputs, rng, 500, 1.0, False, print
+        blocks, compile_step(blocks, 1e6), inputs, rng, max_steps, 1.0, False, print
     )
     found.report = lambda *_: None
-    found.run(starts, starts, lambda q: q)
+    found.run(starts, most or starts, lambda q: q)
     return found
 
 
@@ -50,6 +50,15 @@ def test_a_badly_scaled_gaussian_is_hit_exactly():
     np.testing.assert_allclose(whiten @ (q.mean - mean), 0, atol=1e-3)
     np.testing.assert_allclose(white @ white.T, np.eye(6), atol=1e-2)
     assert q.log_det == pytest.approx(np.linalg.slogdet(q.root)[1])
+
+
+def test_starts_go_on_until_two_agree_for_as_long_as_steps_are_left():
+    def wells(z):
+        return jnp.sum(200 * jnp.cos(2 * np.pi * z) - 20 * (z - 0.3) ** 2)
+
+    ample, tight = (search(wells, 3, 2, most=60, max_steps=n) for n in (5000, 40))
+    assert ample.confirmed() and 6 < len(ample.climbs) < 60
+    assert tight.best.converged and not tight.confirmed() and len(tight.climbs) == 6
 
 
 def test_averaging_removes_the_bias_of_fixed_radii():
