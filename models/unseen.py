@@ -1,7 +1,7 @@
 """Thirty models for calibration, written after the verdict's limits were fixed.
 
 Each observes one site, `y`, and has proper priors. Nothing may be tuned on them: a
-model that leads to a change belongs in `hard.py`, and a new one takes its place.
+model that leads to a change belongs among the tests, and a new one takes its place.
 """
 
 from collections.abc import Callable
@@ -51,9 +51,10 @@ def probit(y: Any = None) -> None:
 
 
 @unseen
-def negative_binomial(y: Any = None) -> None:
-    mean = jnp.exp(normal("a", loc=1) + X @ normal("w", 0.5, 3))
-    sample("y", dist.NegativeBinomial2(mean, positive("size", 3, 1)), obs=y)
+def waiting_times(y: Any = None) -> None:
+    sample(
+        "y", dist.Geometric(logits=normal("a", loc=-1) + X @ normal("w", 0.5, 3)), obs=y
+    )
 
 
 @unseen
@@ -179,18 +180,19 @@ def correlated_slopes(y: Any = None) -> None:
 
 
 @unseen
-def batting(y: Any = None) -> None:
-    mean, count = sample("mean", dist.Beta(4, 8)), positive("count", 20)
-    p = sample("p", dist.Beta(mean * count, (1 - mean) * count).expand([12]))
-    sample("y", dist.Binomial(30, p), obs=y)
+def polls(y: Any = None) -> None:
+    shares = sample("shares", dist.Dirichlet(2 * np.ones(4)))
+    votes = dist.DirichletMultinomial(positive("count", 15, 0.8) * shares, 40)
+    sample("y", votes.expand([12]), obs=y)
 
 
 @unseen
-def pumps(y: Any = None) -> None:
-    rates = sample(
-        "rates", dist.Gamma(positive("shape", 3), positive("rate")).expand([10])
+def frailties(y: Any = None) -> None:
+    shape = positive("shape", 4)
+    frailty = sample("frailty", dist.Gamma(shape, shape).expand([10]))
+    sample(
+        "y", dist.Exponential(frailty[GROUP] * jnp.exp(normal("b") * X[:, 0])), obs=y
     )
-    sample("y", dist.Poisson(rates * T[::6]), obs=y)
 
 
 @unseen

@@ -34,6 +34,8 @@ class Space:
     evaluate: Callable[[np.ndarray], Points]
     heavy: int = 0  # The leading coordinates that may have heavy tails.
     width: int = 0  # The latents of a point, beyond one for each coordinate.
+    # By row of noise, whether rounding has left nothing of the density.
+    is_lost: Callable[[np.ndarray], np.ndarray] | None = None
 
     @property
     def stored(self) -> int:

@@ -16,7 +16,7 @@ WHISKER, WHISKERS = 2.0, 0.5
 # In up to so many dimensions, this share of the points comes from a round Cauchy, which
 # finds the tails that lie between the axes.
 HALO, MAX_HALO = 0.2, 6
-OWN_SDS = 5.0
+OWN_SDS, FAR_SDS = 5.0, 15.0
 EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit a shape to.
 
 
@@ -122,7 +122,19 @@ def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample
     for part in np.split(noise, batches):
         found.append(space.evaluate(part))
         watch("weights", len(part) * space.work)
-    return Sample(join(found), log_proposal(space, noise))
+    return without_lost(space, Sample(join(found), log_proposal(space, noise)))
+
+
+def without_lost(space: Space, sample: Sample) -> Sample:
+    """Far out, terms that cancel can leave a density that is all rounding, and vast."""
+    points, logs = sample.points, sample.posterior.logs
+    far = np.abs(points.noise).max(axis=1, initial=0) > FAR_SDS
+    (rows,) = np.nonzero(far & (logs > sample.near.log_mean))
+    if not (space.is_lost and len(rows)):
+        return sample
+    density = points.log_density.copy()
+    density[rows[space.is_lost(points.noise[rows])]] = -np.inf
+    return Sample(points._replace(log_density=density), sample.log_proposal)
 
 
 def whisker_odds(space: Space) -> float:

@@ -23,8 +23,13 @@ FAR = 6.0  # Sds from an optimum, beyond those of a typical draw.
 FIRST_SCALES = 1e-3, 1e-7  # Small, so that a peak is not blurred away; less if higher.
 
 
-def scout(search: Search, joint: Joint, height: Height, count: int) -> None:
-    """Add starts at the highest of some points that lie far from every optimum."""
+def scout(
+    search: Search, joint: Joint, height: Height, is_lost: Height, count: int
+) -> None:
+    """Add starts at the highest of some points that lie far from every optimum.
+
+    `is_lost` marks the points whose height is only rounding.
+    """
     size, rows = joint.outer.size, [f.log_prob for f in joint.model.factors.values()]
     if not (
         size and is_bounded(rows) and search.climbs and search.has_ended(search.best)
@@ -49,7 +54,9 @@ def scout(search: Search, joint: Joint, height: Height, count: int) -> None:
         for climb in search.climbs:
             if climb.elbo > search.best.elbo - CLEARLY_WORSE:
                 score[lower & is_near(climb.state.q[OUTER], theta)] = -np.inf
-        if not score[index := np.argmax(score)] > -CLEARLY_WORSE / 2:
+        hopeful = np.argsort(-score)[: np.sum(score > -CLEARLY_WORSE / 2)]
+        sound = (i for i in hopeful if not is_lost(theta[[i]]).item())
+        if (index := next(sound, None)) is None:
             return
         score[index], top = -np.inf, max(top, found[index])
         scale = FIRST_SCALES[not lower[index]]

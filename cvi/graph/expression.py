@@ -138,8 +138,13 @@ def computes(wanted: Iterable[Node], name: str) -> bool:
     return contains((equation.source for equation in ancestry(wanted)), name)
 
 
-def evaluate(wanted: Any, known: Mapping[Node, Any]) -> Any:
-    """Compute a pytree of nodes, and nothing that it does not need."""
+def evaluate(
+    wanted: Any, known: Mapping[Node, Any], scales: Mapping[Node, Any] | None = None
+) -> Any:
+    """Compute a pytree of nodes, and nothing that it does not need.
+
+    `scales` multiply some of the results on the way.
+    """
     values = dict(known)
 
     def read(node: Node) -> Any:
@@ -150,5 +155,7 @@ def evaluate(wanted: Any, known: Mapping[Node, Any]) -> Any:
     for equation in ancestry(jax.tree.leaves(wanted), known):
         results = equation(*map(read, equation.inputs))
         for node, result in zip(equation.outputs, results, strict=True):
+            if scales and node in scales:
+                result = result * scales[node]
             values.setdefault(node, result)
     return jax.tree.map(read, wanted)

@@ -207,7 +207,7 @@ class CVI:
             view = View(program.maps, search.inputs, search.best.state.q)
             if not (plan.tame and is_large(view)):
                 count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
-                scout(search, plan.joint, heights(view), count)
+                scout(search, plan.joint, heights(view), view.is_lost, count)
 
 
 NO_START = (

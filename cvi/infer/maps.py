@@ -22,7 +22,7 @@ from cvi.messages.gaussian import Gaussian
 from cvi.messages.joint import OUTER, Joint
 from cvi.messages.probe import probe
 from cvi.messages.profile import profile
-from cvi.messages.transport import Centre, centre, firm, transport
+from cvi.messages.transport import Centre, centre, firm, rounding, transport
 
 MAX_BATCH = 512
 SOLVER_REACH = 15.0
@@ -61,6 +61,12 @@ class Maps:
     def evaluate(self) -> Any:
         return self.over_points(
             partial(transport, self.joint, False), self.joint.cost.work
+        )
+
+    @cached_property
+    def rounding(self) -> Any:
+        return self.over_points(
+            partial(rounding, self.joint), FEW * self.joint.cost.work
         )
 
     def differentiate(self, *arguments: Any) -> tuple[Any, Any]:
@@ -174,6 +180,14 @@ class View:
         found = join([self.call(program, x, batch, fixed) for x in padded])
         return jax.tree.map(lambda x: x[: len(points)], found)
 
+    def is_lost(self, points: np.ndarray) -> np.ndarray:
+        """Whether rounding may move the density by a nat. A missing u is zero."""
+        points = np.pad(points, [(0, 0), (0, self.whole().size - points.shape[1])])
+        return self.call(self.maps.rounding, points, 1, self.fixed) > 1
+
+    def noise_is_lost(self, noise: np.ndarray) -> np.ndarray:
+        return self.is_lost(self.point(noise))
+
     def whole(self) -> Space:
         """Of θ and the field together."""
         joint, inner = self.maps.joint, self.maps.joint.field
@@ -188,7 +202,8 @@ class View:
             density = np.where(far, -np.inf, density + self.outer.log_det)
             return Points(noise, density, values)
 
-        return Space(size, rough, self.work, batch, evaluate, heavy=joint.outer.size)
+        heavy, lost = joint.outer.size, self.noise_is_lost
+        return Space(size, rough, self.work, batch, evaluate, heavy, is_lost=lost)
 
     def with_gradients(self) -> Space:
         (_, root, log_det), space = self.outer, self.whole()
@@ -219,7 +234,7 @@ class View:
             return Points(noise, density, found.values, found)
 
         work = joint.work + self.inputs.layout[FIELD].cost / 4
-        return Space(size, size, work, batch, evaluate)
+        return Space(size, size, work, batch, evaluate, is_lost=self.noise_is_lost)
 
     def outer_values(self, noise: np.ndarray) -> Draws:
         return self.call(self.maps.place, self.point(noise), MAX_BATCH)

@@ -9,6 +9,7 @@ from numpyro.distributions import constraints
 
 from cvi import linalg
 from cvi.graph.model import Values
+from cvi.graph.rounding import rounding_error
 from cvi.graph.supports import unwrapped
 from cvi.messages.block import Inputs, Q
 from cvi.messages.field import FIELD
@@ -33,10 +34,10 @@ def centre(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Centre:
     return Centre(mean, precision, [a(mean) for a in predictors])
 
 
-def transport(
+def latents(
     joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
-) -> tuple[Array, Values]:
-    """Map (θ, u) by x = μ(θ) + L(θ)⁻ᵀ u; give the model's density there, and latents.
+) -> tuple[Values, Any]:
+    """Map (θ, u) by x = μ(θ) + L(θ)⁻ᵀ u; give the values, and the log Jacobian.
 
     Without θ there is one Gaussian, which is passed as `fixed`.
     """
@@ -50,8 +51,26 @@ def transport(
         x = gaussian.mean + gaussian.precision.correlate(noise)
         values, _ = model.constrain(field.packing.unpack(x), inputs.data, values)
         log_jacobian -= gaussian.precision.log_det() / 2
+    return values, log_jacobian
+
+
+def transport(
+    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+) -> tuple[Array, Values]:
+    """The model's density at (θ, u), and its latents there."""
+    values, log_jacobian = latents(joint, damped, inputs, q, fixed, point)
+    model = joint.model
     density = model.log_density(model.factors_of(joint.sites), inputs.data, values)
     return density + log_jacobian, {name: values[name] for name in joint.sites}
+
+
+def rounding(
+    joint: Joint, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+) -> Array:
+    """The nats by which that density may be off."""
+    values, _ = latents(joint, False, inputs, q, fixed, point)
+    rows = [factor.log_prob for factor in joint.model.factors_of(joint.sites)]
+    return rounding_error(rows, joint.model.known(inputs.data, values))
 
 
 def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
@@ -62,9 +81,9 @@ def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
     """
     likelihoods = joint.field.likelihoods if joint.field else ()
     entering = frozenset().union(*(x.predictor.node.unknowns for x in likelihoods))
-    latents, damped = joint.model.latents, dict(values)
+    damped = dict(values)
     for name in filter(entering.__contains__, joint.effects):
-        if unwrapped(latents[name].support) == constraints.positive:
+        if unwrapped(joint.model.latents[name].support) == constraints.positive:
             middle = joint.place(inputs, q, q[OUTER].mean).values[name]
             change = jnp.log(values[name] / middle)
             damped[name] = middle * jnp.exp(FOLLOWED * jnp.tanh(change / FOLLOWED))

@@ -15,7 +15,7 @@ from scipy.special import log_expit, softmax
 import cvi
 from cvi.infer import whole
 from models import evidence, hard
-from models.truth import midpoints
+from models.truth import error, midpoints, on_grid
 from tests.tiers import accuracy, tiered
 
 KEY = jax.random.key(1)
@@ -41,6 +41,43 @@ def test_the_evidence_is_within_three_of_its_errors(name):
     assert found.log_evidence_error < 1 and found.elbo < truth(**data) + 0.05
     if name in evidence.NEED_MOVES:
         assert "chains" in found.diagnostics.reason
+
+
+def overdispersed(x, y):
+    a, b = (numpyro.sample(name, dist.Normal(0, 1)) for name in "ab")
+    size = numpyro.sample("size", dist.LogNormal(1, 1))
+    numpyro.sample("y", dist.NegativeBinomial2(jnp.exp(a + b * x), size), obs=y)
+
+
+def shared_rates(y):
+    count = numpyro.sample("count", dist.LogNormal(3, 0.5))
+    p = numpyro.sample("p", dist.Beta(count / 3, 2 * count / 3).expand([len(y)]))
+    numpyro.sample("y", dist.Binomial(30, p), obs=y)
+
+
+def summed_rates(y):
+    count = numpyro.sample("count", dist.LogNormal(3, 0.5))
+    numpyro.sample("y", dist.BetaBinomial(count / 3, 2 * count / 3, 30), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [overdispersed, shared_rates])
+def test_a_height_that_is_only_rounding_is_no_mode(model):
+    """Far out, where a concentration is vast, these densities come out enormous."""
+    rng = np.random.default_rng(0)
+    if model is overdispersed:
+        x, line = rng.normal(size=60), midpoints(-1, 1, 50)
+        data = {"x": x, "y": rng.negative_binomial(5, 5 / (5 + np.exp(2.5 + x / 2)))}
+        truth = on_grid(
+            model, data, a=2.5 + line, b=0.5 + line, size=np.exp(2 + 2 * line)
+        )
+    else:
+        data = {"y": rng.binomial(30, rng.beta(6, 12, 12))}
+        truth = on_grid(summed_rates, data, count=midpoints(0, 200, 2000))
+    for seed in range(20):
+        found = fit(model, data, seed)
+        assert found.diagnostics.verdict == "good", found.diagnostics
+        assert error(truth, found.sample(KEY, 4000)).reference_grade
 
 
 def test_an_improper_prior_has_no_evidence():

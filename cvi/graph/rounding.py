@@ -1,0 +1,28 @@
+"""Bound what rounding does to a log density.
+
+At a concentration c of 10²⁰, c log(1 + m / c) is zero in place of m, and a difference
+of log Γ's is off by thousands.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cvi.graph.expression import Node, ancestry, evaluate
+
+
+def rounding_error(rows: Sequence[Node], known: Mapping[Node, Any]) -> Array:
+    """Of the sum of some nodes, to first order: ε Σ |v ∂sum/∂v| over each value v."""
+    results = (node for e in ancestry(rows, known) for node in e.outputs)
+    rounded = [x for x in results if x.unknowns and x.aval.dtype.kind == "f"]
+
+    def total(factors: list[Array]) -> Array:
+        scales = dict(zip(rounded, factors, strict=True))
+        return sum(map(jnp.sum, evaluate(rows, known, scales)), jnp.zeros(()))
+
+    slopes = jax.grad(total)([jnp.ones(x.shape, x.aval.dtype) for x in rounded])
+    size = sum((jnp.nansum(jnp.abs(x)) for x in slopes), jnp.zeros(()))
+    return size * jnp.finfo(float).eps
