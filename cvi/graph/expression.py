@@ -16,6 +16,12 @@ from cvi.graph.primitives import bind, contains
 
 _clock = itertools.count()
 
+# JAX 0.10 differentiates these by asking which operand equals the result. Unoptimised
+# code can compute an operand twice, with different last digits, and then neither does.
+FRAGILE = (
+    {"max": jnp.greater, "min": jnp.less} if jax.__version_info__ < (0, 11) else {}
+)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
@@ -58,7 +64,15 @@ class Equation:
         if self.name == "gather":
             gather = partial(self.source.primitive.bind, **self.params)
             return [gather_evenly(gather, self.params["dimension_numbers"], *values)]
+        result = self.outputs[0] if self.name in FRAGILE else None
+        if result and result.unknowns and result.aval.dtype.kind == "f":
+            return [extreme(FRAGILE[self.name], *values)]
         return bind(self.source, *values)
+
+
+def extreme(beats: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
+    """`max` or `min`, with a derivative that compares the operands with each other."""
+    return jnp.where(beats(x, y), x, jnp.where(beats(y, x), y, x / 2 + y / 2))
 
 
 # Builds the results of an equation in its own way, or declines with None.

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import Predictive
 from scipy import stats
-from scipy.special import log_expit, softmax
+from scipy.special import expit, log_expit, softmax
 
 import cvi
 from cvi.infer import whole
@@ -78,6 +78,25 @@ def test_a_height_that_is_only_rounding_is_no_mode(model):
         found = fit(model, data, seed)
         assert found.diagnostics.verdict == "good", found.diagnostics
         assert error(truth, found.sample(KEY, 4000)).reference_grade
+
+
+@pytest.mark.slow
+def test_a_gradient_through_the_lesser_of_two_products_is_whole():
+    """`betaln` sorts its arguments, and JAX 0.10 can lose the derivative of that."""
+
+    def model(x, y):
+        b = numpyro.sample("b", dist.Normal(0, 1))
+        count = numpyro.sample("count", dist.Pareto(1, 1.5))
+        p = jax.nn.sigmoid(0.5 + b * x)
+        numpyro.sample("y", dist.BetaBinomial(p * count, (1 - p) * count, 20), obs=y)
+
+    rng = np.random.default_rng(0)
+    p = expit(0.5 + (x := rng.normal(size=200)) / 2)
+    data = {"x": x, "y": rng.binomial(20, rng.beta(10 * p, 10 - 10 * p))}
+    truth = on_grid(model, data, b=midpoints(0, 1, 60), count=midpoints(2, 30, 100))
+    found = fit(model, data)
+    assert found.diagnostics.verdict == "good" and found.num_steps < 100
+    assert error(truth, found.sample(KEY, 4000)).reference_grade
 
 
 def test_an_improper_prior_has_no_evidence():

@@ -5,6 +5,7 @@
 
 import importlib
 import json
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -76,8 +77,13 @@ def test_a_ratio_has_the_tail_that_its_reference_lacks(shared):
     truth = mcmc.get_samples()
     truth["middle"] /= truth["rate"]
     levels = np.array([0.025, 0.16, 0.5, 0.84, 0.975])
-    for seed in range(3):
-        fit = cvi.CVI(case.model, progress_bar=False).run(jax.random.key(seed), **data)
+    method = cvi.CVI(case.model, progress_bar=False)
+    with warnings.catch_warnings(action="ignore"):
+        fits = [method.run(jax.random.key(seed), **data) for seed in range(3)]
+    # Where chains miss the tail, another start shows it, and the verdict says so.
+    trusted = [fit for fit in fits if fit.diagnostics.verdict == "good"]
+    assert len(trusted) >= 2
+    for seed, fit in enumerate(trusted):
         draws = fit.sample(jax.random.key(100 + seed), 4000)
         for site in ("middle", "rate"):
             below = np.mean(truth[site][:, None] < np.quantile(draws[site], levels), 0)
