@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,15 +25,14 @@ def jit_for_few_calls(function: Callable[..., Any], work: float) -> Any:
     return jit(function, work / 100)
 
 
-def precompile(*calls: tuple[Any, tuple]) -> list[Future]:
-    """Begin to compile jitted functions, each while the next is traced.
-
-    A call of one of them waits for its compilation, and does not repeat it.
-    """
+def precompile(*calls: tuple[Any, tuple]) -> None:
+    """Compile jitted functions, each while the next is traced."""
     pool = ThreadPoolExecutor()
     try:
         with uncollected():
-            return [pool.submit(f.lower(*args).compile) for f, args in calls]
+            jobs = [pool.submit(f.lower(*args).compile) for f, args in calls]
+        for job in jobs:
+            job.result()
     finally:
         pool.shutdown(wait=False)
 

@@ -100,6 +100,5 @@ def warm_up(program: Program, search: Search, audit: Audit) -> None:
     q = {block.name: block.start(inputs, rng, 0) for block in program.blocks}
     state = init(program.blocks, q)
     step = program.step, replace(search, rng=rng).arguments(state)
-    for job in precompile(*first_calls(View(program.maps, inputs, q)), step):
-        job.result()
-    precompile((audit.program, audit.arguments()))  # On the core that steps leave idle.
+    maps = first_calls(View(program.maps, inputs, q))
+    precompile(*maps, step, (audit.program, audit.arguments()))
