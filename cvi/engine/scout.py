@@ -28,7 +28,8 @@ def scout(
 ) -> None:
     """Add starts at the highest of some points that lie far from every optimum.
 
-    `is_lost` marks the points whose height is only rounding.
+    `is_lost` marks heights that are only rounding. It costs a compilation, so it is
+    asked only of points above the optimum.
     """
     size, rows = joint.outer.size, [f.log_prob for f in joint.model.factors.values()]
     if not (
@@ -55,7 +56,7 @@ def scout(
             if climb.elbo > search.best.elbo - CLEARLY_WORSE:
                 score[lower & is_near(climb.state.q[OUTER], theta)] = -np.inf
         hopeful = np.argsort(-score)[: np.sum(score > -CLEARLY_WORSE / 2)]
-        sound = (i for i in hopeful if not is_lost(theta[[i]]).item())
+        sound = (i for i in hopeful if lower[i] or not is_lost(theta[[i]]).item())
         if (index := next(sound, None)) is None:
             return
         score[index], top = -np.inf, max(top, found[index])
