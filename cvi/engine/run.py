@@ -144,8 +144,8 @@ class Search:
     def run(self, starts: int, most: int, adjust: Callable[[Q], Q]) -> None:
         """Run `starts` starts, and up to `most` until two find the best optimum.
 
-        After some rounds it goes on only while all of them together have taken fewer
-        steps than one may. `adjust` may replace the first starting point.
+        After some rounds it goes on only while steps are left. `adjust` may replace the
+        first starting point.
         """
         for attempt in range(most + MAX_ATTEMPTS):
             q = self.start(attempt)
@@ -153,9 +153,21 @@ class Search:
             count = len(self.climbs)
             if count >= most or (count >= starts and self.confirmed()):
                 return
-            steps = sum(len(climb.elbos) for climb in self.climbs)
-            if self.one_step or (count >= ROUNDS * starts and steps >= self.max_steps):
+            if self.one_step or (count >= ROUNDS * starts and self.is_spent()):
                 return
+
+    def improve(self, most: int) -> bool:
+        """Spend the steps that are left on starts; say if one ends clearly higher."""
+        goal = self.best.elbo + CLEARLY_WORSE
+        for attempt in range(len(self.climbs), most):
+            if self.is_spent() or (self.best.elbo > goal and self.confirmed()):
+                break
+            self.attempt(self.start(attempt))
+        return self.best.elbo > goal
+
+    def is_spent(self) -> bool:
+        """Whether all starts together have taken as many steps as one may."""
+        return sum(len(climb.elbos) for climb in self.climbs) >= self.max_steps
 
     def start(self, attempt: int) -> Q:
         return {b.name: b.start(self.inputs, self.rng, attempt) for b in self.blocks}

@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from cvi.correct.correction import Corrector
+from cvi.correct.error import ENOUGH_ESS
 from cvi.devices.compile import CHEAP
 from cvi.devices.scope import working
 from cvi.devices.sharded import line
@@ -156,7 +157,12 @@ class CVI:
         try:
             self._climb(route, search, audit, progress)
             if search.climbs:
-                return ending.conclude(self.correct)
+                fit = ending.conclude(self.correct)
+                most = MOST_ROUNDS * default_starts(program)
+                if self._may_be_local(fit, program) and search.improve(most):
+                    corrector.spent = 0.0
+                    return ending.conclude(self.correct)
+                return fit
         except KeyboardInterrupt:
             if not search.climbs:
                 raise
@@ -165,6 +171,13 @@ class CVI:
         if plan.joint.field and share < 1:
             return None
         raise ValueError(fault or NO_START.format(list(plan.model.latents)))
+
+    def _may_be_local(self, fit: Fit, program: Program) -> bool:
+        """A correction can fail because the starts agreed on a poor optimum."""
+        plan = program.plan
+        failed = self.correct and fit.diagnostics.ess < ENOUGH_ESS
+        settled = self.num_starts or plan.unique or plan.factorised
+        return failed and not settled and plan.work < COSTLY
 
     def _search(self, route: Route, rng: np.random.Generator) -> Search:
         _, program, inputs, minibatch, _ = route

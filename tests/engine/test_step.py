@@ -52,10 +52,19 @@ def test_a_badly_scaled_gaussian_is_hit_exactly():
     assert q.log_det == pytest.approx(np.linalg.slogdet(q.root)[1])
 
 
-def test_starts_go_on_until_two_agree_for_as_long_as_steps_are_left():
-    def wells(z):
-        return jnp.sum(200 * jnp.cos(2 * np.pi * z) - 20 * (z - 0.3) ** 2)
+def wells(z):
+    return jnp.sum(200 * jnp.cos(2 * np.pi * z) - 20 * (z - 0.3) ** 2)
 
+
+def test_further_starts_say_whether_they_found_a_higher_optimum():
+    found = search(wells, 3, max_steps=5000)
+    assert not found.improve(20)  # The first start lies in the deepest well.
+    found.climbs = [min(found.climbs, key=lambda x: x.elbo)]
+    assert found.improve(60) and found.confirmed()
+    np.testing.assert_allclose(found.best.state.q["z"].mean, 0, atol=0.05)
+
+
+def test_starts_go_on_until_two_agree_for_as_long_as_steps_are_left():
     ample, tight = (search(wells, 3, 2, most=60, max_steps=n) for n in (5000, 40))
     assert ample.confirmed() and 6 < len(ample.climbs) < 60
     assert tight.best.converged and not tight.confirmed() and len(tight.climbs) == 6
