@@ -25,7 +25,7 @@ from sklearn.mixture import BayesianGaussianMixture
 import cvi
 from cvi.engine.run import Climb, Search
 from cvi.engine.step import init
-from cvi.graph.reader import read
+from cvi.graph.read.reader import read
 from cvi.infer.program import prepare
 from models import factorisation, mixture
 

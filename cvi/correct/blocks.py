@@ -17,20 +17,20 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from cvi.blocks.block import PARAMS, Inputs, Q
+from cvi.blocks.family import FamilyBlock
 from cvi.correct.correction import Corrector
 from cvi.correct.error import ENOUGH_ESS, MAX_K, Report, Undefined, Worst, moment_gap
 from cvi.correct.space import join
 from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.weights import Weights, shared_ess
+from cvi.devices.batching import batch_size, batched
 from cvi.devices.sharded import fetch
 from cvi.families.host import draw_members
-from cvi.graph.cost import cost
+from cvi.graph.analyse.cost import cost
+from cvi.graph.analyse.selection import find_selection
 from cvi.graph.model import Data, Values
-from cvi.graph.selection import find_selection
-from cvi.messages.batching import batch_size, batched
-from cvi.messages.block import PARAMS, Inputs, Q
 from cvi.messages.expected import Expected, row_terms
-from cvi.messages.family_block import FamilyBlock
 from cvi.plan.factorised import Factorised
 
 TEMPERATURES = np.array([1.0, 1 / 4, 1e-2, 1e-4])  # The powers of q in the proposal.

@@ -1,0 +1,1 @@
+"""How programs are compiled, batched and spread over devices; nothing of models."""

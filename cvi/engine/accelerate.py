@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cvi.blocks.block import Block, Q
+from cvi.blocks.family import FamilyBlock
 from cvi.engine.step import Info, State
 from cvi.families import Family
-from cvi.messages.block import Block, Q
-from cvi.messages.family_block import FamilyBlock
 
 PLAIN_STEPS = 8  # Most fits that will be quick are over by then.
 NOISY_STRIDE = 8

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cvi.blocks.block import PARAMS, Block, Estimate, Inputs, Q
+from cvi.blocks.family import FamilyBlock
+from cvi.devices.batching import select
 from cvi.engine.control import begin
 from cvi.engine.schedule import Schedule, approach, close, rate
 from cvi.engine.step import search
-from cvi.graph.batches import Plate, on_rows
-from cvi.messages.batching import select
-from cvi.messages.block import PARAMS, Block, Estimate, Inputs, Q
-from cvi.messages.family_block import FamilyBlock
+from cvi.graph.read.batches import Plate, on_rows
 from cvi.plan.batches import Batched
 
 LOCALS = "locals"  # The entry of the layout that holds the local blocks' starts.

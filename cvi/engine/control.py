@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.messages.batching import select
-from cvi.messages.block import Block
+from cvi.blocks.block import Block
+from cvi.devices.batching import select
 
 FIRST_RADIUS = 10.0
 PATIENCE = 3  # Steps without progress before averaging begins.

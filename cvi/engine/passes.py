@@ -10,6 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cvi.blocks.block import Inputs, Q
+from cvi.blocks.conditional import FIELD
+from cvi.blocks.family import FamilyBlock
+from cvi.blocks.pooled import PooledBlock
 from cvi.devices.compile import jit
 from cvi.engine import schedule as schedules
 from cvi.engine.batch_step import (
@@ -25,11 +29,7 @@ from cvi.engine.batch_step import (
 from cvi.engine.run import Climb, Search
 from cvi.engine.schedule import Schedule
 from cvi.engine.step import init
-from cvi.graph.batches import on_rows
-from cvi.messages.block import Inputs, Q
-from cvi.messages.family_block import FamilyBlock
-from cvi.messages.field import FIELD
-from cvi.messages.pooled import PooledBlock
+from cvi.graph.read.batches import on_rows
 from cvi.plan.batches import Batched, local_blocks
 from cvi.plan.choose import Plan
 

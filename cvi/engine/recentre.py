@@ -5,13 +5,13 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from cvi.blocks.block import PARAMS, Inputs, Q
+from cvi.blocks.gaussian import Gaussian
+from cvi.blocks.hierarchy import FORMS, moments
+from cvi.blocks.joint import OUTER, Joint
 from cvi.engine.run import Climb, Search
 from cvi.graph.host import compute
 from cvi.graph.model import Values
-from cvi.messages.block import PARAMS, Inputs, Q
-from cvi.messages.gaussian import Gaussian
-from cvi.messages.hierarchy import FORMS, moments
-from cvi.messages.joint import OUTER, Joint
 from cvi.messages.quadrature import Pseudo
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from cvi.blocks.block import Block, Inputs, Q
 from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch, magnitude
 from cvi.engine.accelerate import Pace
 from cvi.engine.step import Info, State, init, step
-from cvi.messages.block import Block, Inputs, Q
 
 CLEARLY_WORSE = 10.0  # Nats behind the best start.
 APART = 3.0  # Sds between two optima that are not the same one.

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cvi.blocks.block import Block, Q
+from cvi.devices.batching import select
 from cvi.engine.control import FIRST_RADIUS
-from cvi.messages.batching import select
-from cvi.messages.block import Block, Q
 
 ALIGNED = 1.3  # Two moves drift if their sum has this many times their separate KLs.
 SPAN = 16  # The average remembers at least one pass in so many.

@@ -8,11 +8,11 @@ import numpy as np
 from numpyro.distributions import ImproperUniform
 from scipy.special import logsumexp
 
+from cvi.blocks.gaussian import Gaussian
+from cvi.blocks.joint import OUTER, Joint
+from cvi.blocks.priors import Frame
 from cvi.engine.run import CLEARLY_WORSE, Search
-from cvi.graph.cost import is_bounded
-from cvi.messages.gaussian import Gaussian
-from cvi.messages.joint import OUTER, Joint
-from cvi.messages.priors import Frame
+from cvi.graph.analyse.cost import is_bounded
 
 Height = Callable[[np.ndarray], np.ndarray]  # The log density of each θ, roughly.
 

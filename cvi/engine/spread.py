@@ -8,11 +8,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from cvi.blocks.block import PARAMS, Inputs, Q
+from cvi.blocks.joint import OUTER
 from cvi.devices.compile import jit
 from cvi.devices.sharded import everywhere, is_sharded, pack, replicate, shard, unpack
 from cvi.engine.step import Info, State
-from cvi.messages.block import PARAMS, Inputs, Q
-from cvi.messages.joint import OUTER
 
 
 class SpreadStep:

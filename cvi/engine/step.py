@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cvi.blocks.block import Block, Estimate, Inputs, Q
+from cvi.devices.batching import select
 from cvi.engine.control import Control, advance, begin, ceiling
-from cvi.messages.batching import select
-from cvi.messages.block import Block, Estimate, Inputs, Q
 
 MAX_TRIALS = 12
 

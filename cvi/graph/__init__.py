@@ -1,1 +1,4 @@
-"""From a NumPyro model to factors; the only code that reads traces and jaxprs."""
+"""A model as a graph of nodes, and its sites as factors on that graph.
+
+This is the only package that reads NumPyro's traces and JAX's jaxprs.
+"""

@@ -22,7 +22,7 @@ class Limit(NamedTuple):
 
     @property
     def binds(self) -> bool:
-        """Whether it rules out any finite number; `cvi.graph.missing` judges NaN."""
+        """Whether it rules out any finite number; `check.missing` judges NaN."""
         return unwrapped(self.constraint) is not constraints.real
 
     def allows(self, x: np.ndarray) -> np.ndarray:

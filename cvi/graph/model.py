@@ -1,11 +1,13 @@
 """A model as the rest of the library sees it: sites whose parts are graph nodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from cachetools import LRUCache
 from jax import Array
 from numpyro.distributions import biject_to
 
@@ -15,6 +17,9 @@ from cvi.graph.limits import Limit
 
 Data = Sequence[Any]  # The arrays that a model reads, in the order of `Model.data`.
 Values = Mapping[str, Any]  # Constrained values of latents and params, by name.
+P = ParamSpec("P")
+T = TypeVar("T")
+MEMO_SIZE = 128  # Far above what one fit derives, so only old predictions drop out.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +39,7 @@ class Factor:
     weight: Node | None  # Mask times scale, broadcastable to the rows.
     value: Node  # Masked entries are replaced by feasible ones.
     parameters: tuple[Node, ...]  # Every leaf of the distribution.
-    terms: Mapping[str, Node]  # See `cvi.graph.terms`.
+    terms: Mapping[str, Node]  # See `cvi.graph.read.terms`.
     in_support: Node  # Boolean, broadcastable to the rows.
     limits: Sequence[tuple[Limit, Node]] = ()  # On its distributions' parameters.
 
@@ -98,6 +103,11 @@ class Model:
     seed: Node  # A constant, behind every random number that is no latent.
     random: tuple[str, ...]  # The sites that depend on it.
 
+    @cached_property
+    def memo(self) -> LRUCache:
+        """What has been derived from the model, such as plans and compiled programs."""
+        return LRUCache(MEMO_SIZE)
+
     @property
     def unknowns(self) -> dict[str, Any]:
         """The nodes of each latent and param."""
@@ -159,6 +169,21 @@ class Model:
             for factor in self.factors.values()
             if not factor.log_prob.unknowns.isdisjoint(names)
         ]
+
+
+def per_model(
+    function: Callable[Concatenate[Model, P], T],
+) -> Callable[Concatenate[Model, P], T]:
+    """Keep a function's results for as long as the model, its first argument, lives."""
+
+    @wraps(function)
+    def recall(model: Model, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        key = (function, args, *kwargs.items())
+        if key not in model.memo:
+            model.memo[key] = function(model, *args, **kwargs)
+        return model.memo[key]
+
+    return recall
 
 
 def constrain(support: Any, free: Array) -> tuple[Array, Array]:

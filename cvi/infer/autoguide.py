@@ -16,21 +16,21 @@ from jax import Array, lax
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide
 
+from cvi.blocks.block import PARAMS, Draw, Inputs, Q
+from cvi.devices.batching import batch_size, batched
 from cvi.engine.step import State, init, step
-from cvi.graph.arguments import Arguments, is_float, is_key
-from cvi.graph.batches import read_subsampling
+from cvi.graph.check.screen import screen
 from cvi.graph.model import Data, Model, Values
-from cvi.graph.reader import read
-from cvi.graph.screen import screen
-from cvi.guide.posterior import generator
+from cvi.graph.read.arguments import Arguments, is_float, is_key
+from cvi.graph.read.batches import read_subsampling
+from cvi.graph.read.reader import read
 from cvi.infer.feed import Feed, local_entropy
 from cvi.infer.minibatch import choose_route
 from cvi.infer.optimizer import Natural
 from cvi.infer.program import Program, lookup
-from cvi.messages.batching import batch_size, batched
-from cvi.messages.block import PARAMS, Draw, Inputs, Q
 from cvi.plan.batches import local_names
 from cvi.plan.choose import Groups, Plan
+from cvi.posterior.posterior import generator
 
 QUANTILE_DRAWS = (1000, 40_000)  # The fewest and the most.
 QUANTILE_WORK = 2e9

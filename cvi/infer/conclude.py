@@ -7,32 +7,38 @@ import jax
 import numpy as np
 from numpyro.distributions import ImproperUniform
 
+from cvi.blocks.block import PARAMS, Q
+from cvi.blocks.conditional import FIELD
+from cvi.blocks.joint import OUTER
 from cvi.correct.blocks import assess
 from cvi.correct.correction import Corrector
 from cvi.correct.error import Report
+from cvi.correct.examine import examine, locate
+from cvi.correct.joint.collapsed import with_field_draws
+from cvi.correct.joint.maps import View
+from cvi.correct.joint.outcome import Outcome, as_draws
+from cvi.correct.joint.whole import (
+    correct_joint,
+    heights,
+    is_large,
+    leave_joint,
+    solved,
+)
+from cvi.correct.parts import parts_of
 from cvi.correct.space import join
+from cvi.correct.survey import survey_groups, survey_starts
 from cvi.correct.verdict import Course, Modes, judge
 from cvi.devices.sharded import fetch
 from cvi.engine.recentre import recentre
 from cvi.engine.run import Search
 from cvi.engine.scout import plateaus
-from cvi.graph.audit import Audit
-from cvi.guide import marginals
-from cvi.guide.part import Part
-from cvi.guide.posterior import Posterior
-from cvi.infer.collapsed import with_field_draws
-from cvi.infer.examine import examine, locate
-from cvi.infer.maps import View
-from cvi.infer.outcome import Outcome, as_draws
+from cvi.graph.check.audit import Audit
 from cvi.infer.program import Program
 from cvi.infer.resume import flatten
-from cvi.infer.survey import survey_groups, survey_starts
-from cvi.infer.whole import correct_joint, heights, is_large, leave_joint, solved
-from cvi.messages.block import PARAMS, Q
-from cvi.messages.field import FIELD
-from cvi.messages.joint import OUTER
 from cvi.plan.choose import Plan
 from cvi.plan.table import Table
+from cvi.posterior.part import Part
+from cvi.posterior.posterior import Posterior
 from cvi.results.fit import Fit, History, Source
 
 RIDGE = 1e8  # A ratio of length to width that only rounding holds in check.
@@ -100,9 +106,7 @@ class Ending:
         if not plan.factorised:
             return []
         q = fetch(search.best.state.q)
-        return marginals.parts_of(
-            plan.model, plan.factorised, search.inputs, q, search.rng
-        )
+        return parts_of(plan.model, plan.factorised, search.inputs, q, search.rng)
 
     def fit(
         self,

@@ -13,21 +13,21 @@ from jax.sharding import Mesh
 
 from cvi.correct.correction import Corrector
 from cvi.correct.error import ENOUGH_ESS
+from cvi.correct.joint.maps import View
+from cvi.correct.joint.whole import first_space, heights, is_large
 from cvi.devices.compile import CHEAP
 from cvi.devices.scope import working
 from cvi.devices.sharded import line
 from cvi.engine.passes import BatchSearch
 from cvi.engine.run import ROUNDS, Search
 from cvi.engine.scout import scout
-from cvi.graph.arguments import Arguments
-from cvi.graph.audit import Audit
-from cvi.graph.batches import read_subsampling, refuse_escapes, subsampled_plates
-from cvi.graph.diagnose import diagnose, refuse_underivable
-from cvi.graph.screen import screen
-from cvi.guide.posterior import generator
+from cvi.graph.check.audit import Audit
+from cvi.graph.check.diagnose import diagnose, refuse_underivable
+from cvi.graph.check.screen import screen
+from cvi.graph.read.arguments import Arguments
+from cvi.graph.read.batches import read_subsampling, refuse_escapes, subsampled_plates
 from cvi.infer.conclude import Ending
 from cvi.infer.interrupts import Interrupts
-from cvi.infer.maps import View
 from cvi.infer.mesh import MakeSource, read_on_mesh
 from cvi.infer.minibatch import (
     Choices,
@@ -39,9 +39,9 @@ from cvi.infer.minibatch import (
 from cvi.infer.program import Program, warm_up
 from cvi.infer.progress import Progress
 from cvi.infer.resume import restore
-from cvi.infer.whole import first_space, heights, is_large
 from cvi.plan.choose import Groups
 from cvi.plan.table import Table
+from cvi.posterior.posterior import generator
 from cvi.results.fit import Fit, Source
 
 LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.

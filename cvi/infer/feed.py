@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cvi.blocks.block import Inputs, Q
 from cvi.engine import schedule as schedules
 from cvi.engine.batch_step import (
     Batch,
@@ -22,14 +23,13 @@ from cvi.engine.batch_step import (
     take,
 )
 from cvi.engine.step import State
-from cvi.graph.arguments import Arguments
-from cvi.graph.batches import Plate, Resized, on_rows, read_batch
-from cvi.graph.reader import read
-from cvi.graph.screen import screen
+from cvi.graph.check.screen import screen
+from cvi.graph.read.arguments import Arguments
+from cvi.graph.read.batches import Plate, Resized, on_rows, read_batch
+from cvi.graph.read.reader import read
 from cvi.infer.minibatch import Choices, Minibatch, Route, plan_batch, plan_stream
 from cvi.infer.optimizer import Natural
 from cvi.infer.program import lookup
-from cvi.messages.block import Inputs, Q
 from cvi.plan.batches import Batched, local_blocks, pooled
 from cvi.plan.choose import Plan
 

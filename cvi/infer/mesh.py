@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 
 from cvi.devices.processes import digest, exchange, join, owners, require_same
 from cvi.devices.sharded import fetch, is_sharded, replicate, shard
-from cvi.graph.arguments import Arguments, is_key, splits
-from cvi.graph.closures import may_be_rounded, with_new_views
+from cvi.graph.check.screen import built
 from cvi.graph.model import Data, Model
-from cvi.graph.reader import Reading, read, read_with
-from cvi.graph.screen import built
+from cvi.graph.read.arguments import Arguments, is_key, splits
+from cvi.graph.read.closures import may_be_rounded, with_new_views
+from cvi.graph.read.reader import Reading, read, read_with
 from cvi.results.outline import survey
 from cvi.results.rows import find_ties
 from cvi.results.signature import sign

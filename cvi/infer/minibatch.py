@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cvi.blocks.block import Inputs
+from cvi.blocks.conditional import FIELD
+from cvi.blocks.family import FamilyBlock
 from cvi.engine.passes import Passes
-from cvi.graph.arguments import Arguments, is_float
-from cvi.graph.batches import Plate, read_batch
-from cvi.graph.reader import Reading
-from cvi.graph.screen import screen
+from cvi.graph.check.screen import screen
+from cvi.graph.read.arguments import Arguments, is_float
+from cvi.graph.read.batches import Plate, read_batch
+from cvi.graph.read.reader import Reading
 from cvi.infer.program import KEPT, Program, lookup, prepare
 from cvi.linalg.rebased import Rebased
-from cvi.messages.block import Inputs
-from cvi.messages.family_block import FamilyBlock
-from cvi.messages.field import FIELD
 from cvi.plan.batches import (
     Batched,
     is_conditional,

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.optim import Adam
 
+from cvi.devices.batching import select
 from cvi.engine.step import State
-from cvi.messages.batching import select
 
 
 @jax.tree_util.register_dataclass

@@ -10,17 +10,17 @@ from weakref import WeakSet
 import numpy as np
 from jax.sharding import Mesh
 
+from cvi.blocks.block import Block, Inputs
+from cvi.blocks.params import ParamBlock
+from cvi.correct.joint.maps import Maps, View
+from cvi.correct.joint.whole import first_calls
 from cvi.devices.compile import precompile
 from cvi.devices.sharded import is_sharded
 from cvi.engine.run import Search, Step, compile_step
 from cvi.engine.spread import SpreadStep, spread_jit
 from cvi.engine.step import init
-from cvi.graph.audit import Audit
-from cvi.graph.reader import Reading
-from cvi.infer.maps import Maps, View
-from cvi.infer.whole import first_calls
-from cvi.messages.block import Block, Inputs
-from cvi.messages.params import ParamBlock
+from cvi.graph.check.audit import Audit
+from cvi.graph.read.reader import Reading
 from cvi.plan.choose import Groups, Plan, make_plan
 
 KEPT = 8

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from cvi.messages.block import Q
+from cvi.blocks.block import Q
 
 
 def flatten(q: Q) -> dict[str, np.ndarray]:

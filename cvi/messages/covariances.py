@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvi.graph import compact
-from cvi.graph.affine import is_affine
-from cvi.graph.axes import dot_labels
+from cvi.graph.analyse import compact
+from cvi.graph.analyse.affine import is_affine
+from cvi.graph.analyse.axes import dot_labels
+from cvi.graph.analyse.selection import moved
 from cvi.graph.expression import Node, ancestry, evaluate
-from cvi.graph.selection import moved
 from cvi.messages.moments import (
     POWERS,
     SIGNS,

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.graph.compact import expand
+from cvi.devices.batching import batch_size, batched
+from cvi.graph.analyse.compact import expand
+from cvi.graph.analyse.selection import Selection, fills, find_selection
 from cvi.graph.expression import Node, ancestry
 from cvi.graph.model import Data, Factor, Model, Values
-from cvi.graph.selection import Selection, fills, find_selection
-from cvi.messages.batching import batch_size, batched
 from cvi.messages.beliefs import Belief, with_value
 from cvi.messages.covariances import Expectation
 from cvi.messages.moments import NoClosedForm

@@ -4,7 +4,7 @@ Expectation commutes with sums and with copying elements, and splits over produc
 independent parts. At a latent it is a moment of that latent's family. Whatever these
 laws do not reach raises `NoClosedForm`, which names the latents in the way.
 
-Every result is compact (see `cvi.graph.compact`) and has the rank of its node.
+Every result is compact (see `cvi.graph.analyse.compact`) and has the rank of its node.
 """
 
 import functools
@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from cvi.families.arrays import cholesky, inverse, log_determinant
-from cvi.graph import compact
-from cvi.graph.affine import is_affine
-from cvi.graph.axes import carried
+from cvi.graph.analyse import compact
+from cvi.graph.analyse.affine import is_affine
+from cvi.graph.analyse.axes import carried
+from cvi.graph.analyse.selection import moved
 from cvi.graph.expression import Equation, Node, ancestry
-from cvi.graph.selection import moved
 from cvi.graph.supports import literal
 from cvi.messages.beliefs import Statistic
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cvi.devices.batching import batch_size, batched
+from cvi.graph.analyse.predictor import Predictor
 from cvi.graph.expression import ancestry, computes
 from cvi.graph.model import Data, Factor, Model, Values
-from cvi.graph.predictor import Predictor
-from cvi.messages.batching import batch_size, batched
 
 MIN_NODES = 8
 # Rows times nodes, and the most nodes: for one integral, and for one at each θ.

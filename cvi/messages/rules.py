@@ -17,7 +17,7 @@ from jax.scipy.special import gammaln, i0e, multigammaln
 from cvi.families import VonMisesFisherDistribution
 from cvi.families.arrays import inverse, log_determinant, matvec
 from cvi.families.bessel import normaliser
-from cvi.graph.compact import expand
+from cvi.graph.analyse.compact import expand
 from cvi.graph.expression import Node
 from cvi.messages.covariances import Expectation, stretch
 

@@ -1,0 +1,1 @@
+"""Choose the blocks of q for a model, and explain the choice."""

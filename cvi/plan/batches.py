@@ -5,12 +5,12 @@ from functools import cached_property, lru_cache
 
 from numpyro.distributions import ImproperUniform
 
-from cvi.graph.batches import Plate
+from cvi.blocks.block import Block
+from cvi.blocks.family import FamilyBlock
+from cvi.blocks.joint import FieldBlock
+from cvi.blocks.pooled import PooledBlock
 from cvi.graph.model import Model
-from cvi.messages.block import Block
-from cvi.messages.family_block import FamilyBlock
-from cvi.messages.joint import FieldBlock
-from cvi.messages.pooled import PooledBlock
+from cvi.graph.read.batches import Plate
 from cvi.plan.choose import Plan
 
 MAX_POOLED = 1000  # The latents of a field that is refactorised at every batch.

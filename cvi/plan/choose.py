@@ -7,15 +7,15 @@ from typing import Any
 
 from numpyro.distributions import constraints
 
-from cvi.graph.cost import cost
+from cvi.blocks.block import Block, Inputs
+from cvi.blocks.conditional import FIELD
+from cvi.blocks.constants import Constants
+from cvi.blocks.joint import OUTER, Joint
+from cvi.graph.analyse.cost import cost
 from cvi.graph.model import Data, Factor, Model
+from cvi.graph.packing import Packing
 from cvi.graph.supports import unwrapped
 from cvi.linalg import Structure
-from cvi.messages.block import Block, Inputs
-from cvi.messages.constants import Constants
-from cvi.messages.field import FIELD
-from cvi.messages.joint import OUTER, Joint
-from cvi.messages.packing import Packing
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
 from cvi.plan.field import find_field, widest_field
 from cvi.plan.joint import MAX_OUTER, describe, joint_blocks, make_joint

@@ -1,6 +1,6 @@
 """Plan a q that is a product of exponential families, one block for each latent.
 
-`cvi.guide.marginals.parts_of` turns the fitted blocks into a posterior.
+`cvi.correct.parts.parts_of` turns the fitted blocks into a posterior.
 """
 
 import math
@@ -13,15 +13,15 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from cvi import families
+from cvi.blocks.family import FamilyBlock
+from cvi.blocks.starts import Starter
+from cvi.graph.analyse.rewrite import Groups, extra_factor, free_shapes, unconstrain
+from cvi.graph.analyse.selection import moved
 from cvi.graph.expression import Node, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model
-from cvi.graph.rewrite import Groups, extra_factor, free_shapes, unconstrain
-from cvi.graph.selection import moved
 from cvi.graph.supports import same_support
 from cvi.messages.beliefs import Form
 from cvi.messages.expected import Expected, expect
-from cvi.messages.family_block import FamilyBlock
-from cvi.messages.starts import Starter
 from cvi.plan.forms import choose_form, dense_form, gaussian_form, given_forms, survey
 from cvi.plan.table import (
     CLOSED_FORM,

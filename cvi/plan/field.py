@@ -5,11 +5,11 @@ from typing import Any
 
 from numpyro.distributions import ImproperUniform, constraints
 
-from cvi.graph.affine import is_affine
+from cvi.blocks.conditional import Field
+from cvi.graph.analyse.affine import is_affine
+from cvi.graph.analyse.predictor import find_predictor
 from cvi.graph.model import Factor, Latent, Model
-from cvi.graph.predictor import find_predictor
-from cvi.messages.field import Field
-from cvi.messages.packing import Packing
+from cvi.graph.packing import Packing
 from cvi.messages.quadrature import Likelihood
 
 # A likelihood that may not be log-concave makes pseudo-observations fragile, so it must

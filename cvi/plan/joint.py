@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from cvi.blocks.block import Block
+from cvi.blocks.conditional import Field
+from cvi.blocks.joint import OUTER, FieldBlock, Joint, OuterBlock
+from cvi.devices.batching import batch_size
 from cvi.graph.model import Model
+from cvi.graph.packing import Packing
 from cvi.linalg import Structure
-from cvi.messages.batching import batch_size
-from cvi.messages.block import Block
-from cvi.messages.field import Field
-from cvi.messages.joint import OUTER, FieldBlock, Joint, OuterBlock
-from cvi.messages.packing import Packing
 from cvi.plan.table import (
     CLOSED_FORM,
     MONTE_CARLO,

@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from cvi import linalg
+from cvi.blocks.conditional import Field
 from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import fetch
-from cvi.graph.cost import cost
-from cvi.graph.jacobian import TooLarge
+from cvi.graph.analyse.cost import cost
+from cvi.graph.linearize.jacobian import TooLarge
 from cvi.graph.model import Data, Factor
 from cvi.linalg.dual import Dual
 from cvi.linalg.interface import Term
@@ -25,7 +26,6 @@ from cvi.linalg.rebased import (
     orthogonalise,
     projected,
 )
-from cvi.messages.field import Field
 
 LOPSIDED = 1e7  # A condition number of the precision.
 MAX_MIXED = 5_000_000  # The entries of a sparse design that may be made dense.

@@ -1,0 +1,1 @@
+"""What a user gets back: `Fit`, its export to ArviZ, prediction and saving."""

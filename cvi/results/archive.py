@@ -19,10 +19,6 @@ import numpy as np
 
 from cvi import families
 from cvi.correct.verdict import Diagnostics
-from cvi.guide.interpolated import Interpolated
-from cvi.guide.marginals import Bounded, Members
-from cvi.guide.particles import DrawnField, Particles
-from cvi.guide.posterior import Posterior
 from cvi.linalg.arrow import ArrowFactor
 from cvi.linalg.band import BandFactor
 from cvi.linalg.blocks import BlockFactor
@@ -31,6 +27,10 @@ from cvi.linalg.dual import DualFactor, LowRankRoot
 from cvi.linalg.layout import Layout
 from cvi.linalg.rebased import Basis, RebasedFactor
 from cvi.plan.table import FactorRow, LatentRow, Table
+from cvi.posterior.interpolated import Interpolated
+from cvi.posterior.marginals import Bounded, Members
+from cvi.posterior.particles import DrawnField, Particles
+from cvi.posterior.posterior import Posterior
 from cvi.results.outline import Entry
 from cvi.results.rows import Witness
 from cvi.results.signature import Blank, BlankFrame, Signature

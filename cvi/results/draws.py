@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from cvi.graph.cost import cost
+from cvi.devices.batching import batch_size
+from cvi.graph.analyse.cost import cost
 from cvi.graph.expression import Node, evaluate, splice
-from cvi.graph.fingerprint import structure
-from cvi.graph.precision import trace
-from cvi.messages.batching import batch_size
+from cvi.graph.read.fingerprint import structure
+from cvi.graph.read.precision import trace
 
 Draws = dict[str, Any]  # NumPy arrays by site, with draws along the first axis.
 KEPT = 16

@@ -12,9 +12,9 @@ import numpy as np
 import numpyro.distributions as dist
 
 from cvi.graph import host
-from cvi.graph.arguments import named_arrays
 from cvi.graph.expression import derive
 from cvi.graph.model import Factor, Values
+from cvi.graph.read.arguments import named_arrays
 from cvi.results.draws import Draws
 from cvi.results.outline import DETERMINISTIC, LATENT, OBSERVED, Outline, named
 from cvi.results.predict import Call

@@ -16,8 +16,8 @@ from numpyro.infer import NUTS
 
 from cvi.correct.verdict import Diagnostics
 from cvi.devices.scope import working
-from cvi.guide.posterior import Posterior, generator
 from cvi.plan.table import Table
+from cvi.posterior.posterior import Posterior, generator
 from cvi.results import archive, export, nuts, plot, summary
 from cvi.results.draws import Draws, copies
 from cvi.results.guide import FittedGuide

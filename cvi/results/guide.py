@@ -10,8 +10,8 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from cvi.graph.sites import as_executed
-from cvi.guide.posterior import Posterior
+from cvi.graph.read.sites import as_executed
+from cvi.posterior.posterior import Posterior
 from cvi.results.draws import copies
 from cvi.results.outline import LATENT, OBSERVED, PARAM, Outline, named
 from cvi.results.predict import LEFT_IN, Call

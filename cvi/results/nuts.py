@@ -10,8 +10,8 @@ from numpyro.distributions import biject_to
 from numpyro.infer import NUTS, init_to_value
 
 from cvi.graph.expression import derive
-from cvi.graph.running import whole_plates
-from cvi.guide.posterior import Posterior
+from cvi.graph.read.running import whole_plates
+from cvi.posterior.posterior import Posterior
 from cvi.results.draws import copies
 from cvi.results.source import Source
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
-from cvi.graph.arguments import Arguments, splits
-from cvi.graph.precision import trace
-from cvi.graph.running import is_latent, placeholder, run
-from cvi.graph.sites import Site, kind, unwrap
+from cvi.graph.read.arguments import Arguments, splits
+from cvi.graph.read.precision import trace
+from cvi.graph.read.running import is_latent, placeholder, run
+from cvi.graph.read.sites import Site, kind, unwrap
 
 LATENT, OBSERVED, FACTOR = "latent", "observed", "factor"
 DETERMINISTIC, PARAM = "deterministic", "param"

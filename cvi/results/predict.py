@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from cvi.graph.arguments import Arguments, named_arrays
-from cvi.graph.indices import check_indices
+from cvi.graph.check.indices import check_indices
 from cvi.graph.model import Values
-from cvi.graph.reader import read
-from cvi.graph.running import Trace, is_latent, run
-from cvi.graph.sites import Site
-from cvi.guide.resize import resize
+from cvi.graph.read.arguments import Arguments, named_arrays
+from cvi.graph.read.reader import read
+from cvi.graph.read.running import Trace, is_latent, run
+from cvi.graph.read.sites import Site
+from cvi.posterior.resize import resize
 from cvi.results.draws import Draws, copies, for_each
 from cvi.results.outline import (
     DETERMINISTIC,

@@ -10,7 +10,7 @@ import jax
 import jax.core
 import numpy as np
 
-from cvi.graph.axes import ABSENT, MIXED, follow
+from cvi.graph.analyse.axes import ABSENT, MIXED, follow
 from cvi.graph.model import Model
 from cvi.results.outline import LATENT, OBSERVED, Entry, Outline, named
 

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from cvi.graph.arguments import (
+from cvi.graph.model import Data, Model
+from cvi.graph.read.arguments import (
     Arguments,
     as_array,
     is_data,
@@ -17,8 +18,7 @@ from cvi.graph.arguments import (
     is_numeric,
     splits,
 )
-from cvi.graph.model import Data, Model
-from cvi.graph.reader import read_with
+from cvi.graph.read.reader import read_with
 from cvi.results.outline import survey
 
 

@@ -9,11 +9,11 @@ import cloudpickle
 import jax
 import numpy as np
 
-from cvi.graph.arguments import Arguments, is_data, named_arrays
+from cvi.graph.check.screen import screen
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Model, Values
-from cvi.graph.reader import read
-from cvi.graph.screen import screen
+from cvi.graph.read.arguments import Arguments, is_data, named_arrays
+from cvi.graph.read.reader import read
 from cvi.results.draws import Draws, for_each
 from cvi.results.outline import Outline, survey
 from cvi.results.rows import Witness, find_ties

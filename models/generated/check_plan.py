@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cvi.blocks.conditional import Field
 from cvi.graph.model import Data
 from cvi.messages.expected import Expected
-from cvi.messages.field import Field
 from cvi.plan.choose import make_plan
 from cvi.plan.factorised import Factorised
 from models.generated.beliefs import Points, draw, points_of, random_member

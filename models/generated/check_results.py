@@ -7,8 +7,8 @@ import numpy as np
 from numpyro.infer import Predictive
 
 from cvi import CVI
-from cvi.guide.particles import Particles
-from cvi.guide.posterior import Posterior
+from cvi.posterior.particles import Particles
+from cvi.posterior.posterior import Posterior
 from cvi.results.fit import Fit
 from cvi.results.source import Source
 from models.generated.interpreter import run

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 
 import cvi
-from cvi.graph.batches import read_subsampling
-from cvi.graph.screen import screen
+from cvi.graph.check.screen import screen
+from cvi.graph.read.batches import read_subsampling
 from cvi.infer.minibatch import refuse_stream
 from models.generated.check_plan import check_plan
 from models.generated.check_reading import check_reading

@@ -10,7 +10,7 @@ from scipy import stats
 
 import cvi
 from cvi.correct import modes
-from cvi.infer.maps import Maps
+from cvi.correct.joint.maps import Maps
 
 
 def fit(model, *args, seed=0, **options):

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cvi.blocks.block import Inputs
+from cvi.blocks.gaussian import Direction, Gaussian, GaussianBlock
 from cvi.engine.run import Search, compile_step
-from cvi.messages.block import Inputs
-from cvi.messages.gaussian import Direction, Gaussian, GaussianBlock
 
 pytestmark = pytest.mark.usefixtures("x64")
 

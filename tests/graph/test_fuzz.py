@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from cvi.graph.affine import is_affine
-from cvi.graph.predictor import find_predictor
-from cvi.graph.reader import read
+from cvi.graph.analyse.affine import is_affine
+from cvi.graph.analyse.predictor import find_predictor
+from cvi.graph.read.reader import read
 
 SHAPE = (3, 3)
 INDEX = np.array([2, 0, 0])

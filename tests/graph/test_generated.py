@@ -11,8 +11,8 @@ import pytest
 from numpyro import handlers
 from numpyro.infer import reparam
 
-from cvi.graph import sites, terms
-from cvi.graph.selection import Selection
+from cvi.graph.analyse.selection import Selection
+from cvi.graph.read import sites, terms
 from models.generated import recipes
 from models.generated.check_plan import check_plan
 from models.generated.check_reading import check_reading

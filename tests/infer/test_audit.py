@@ -11,10 +11,10 @@ import pytest
 from numpyro.contrib.control_flow import scan
 
 import cvi
-from cvi.graph import sites, terms
-from cvi.guide import marginals
+from cvi.blocks.conditional import Field
+from cvi.correct import parts
+from cvi.graph.read import sites, terms
 from cvi.infer.program import programs
-from cvi.messages.field import Field
 
 KEY = jax.random.key(0)
 X = np.linspace(-1, 2, 7)
@@ -62,8 +62,8 @@ def test_a_wrong_conjugate_block_is_not_called_exact(monkeypatch):
     assert fit(model, np.arange(7)).diagnostics.verdict == "exact"
     with pytest.warns(UserWarning, match=r"before it converged\. Raise"):
         fit(model, np.arange(7), step_size=0.1, max_steps=2)
-    members = marginals.Members
-    monkeypatch.setattr(marginals, "Members", lambda eta, *x: members(1.5 * eta, *x))
+    members = parts.Members
+    monkeypatch.setattr(parts, "Members", lambda eta, *x: members(1.5 * eta, *x))
     with pytest.warns(UserWarning, match="closed form for 'rate' does not match"):
         assert fit(model, np.arange(7)).diagnostics.verdict == "bad"
 
@@ -82,7 +82,7 @@ def test_a_field_that_is_wrong_given_the_outer_latents_is_not_called_good(monkey
     found = fit(model, X, Y)  # Weights on the model's own density repair a small field.
     assert found.diagnostics.verdict == "good"
     assert found.sample(key, 4000)["w"].std() == pytest.approx(sd, rel=0.1)
-    monkeypatch.setattr("cvi.infer.whole.MAX_DRAWN", 0)
+    monkeypatch.setattr("cvi.correct.joint.whole.MAX_DRAWN", 0)
     with pytest.warns(UserWarning, match="closed form for .* does not match"):
         assert fit(model, X, Y).diagnostics.verdict == "bad"
 

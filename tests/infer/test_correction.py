@@ -13,7 +13,7 @@ from scipy import stats
 from scipy.special import expit, log_expit, softmax
 
 import cvi
-from cvi.infer import whole
+from cvi.correct.joint import whole
 from models import evidence, hard
 from models.truth import error, midpoints, on_grid
 from tests.tiers import accuracy, tiered
@@ -202,7 +202,7 @@ def test_one_separated_group_gets_its_whole_tail():
 
 
 def test_a_flat_elbo_that_never_converges_is_corrected_all_the_same(monkeypatch):
-    monkeypatch.setattr("cvi.messages.gaussian.GaussianBlock.tolerance", 0.0)
+    monkeypatch.setattr("cvi.blocks.gaussian.GaussianBlock.tolerance", 0.0)
 
     def model():
         numpyro.factor("tilt", jnp.tanh(numpyro.sample("x", dist.Logistic())))
@@ -212,7 +212,7 @@ def test_a_flat_elbo_that_never_converges_is_corrected_all_the_same(monkeypatch)
 
 
 def test_starts_that_never_converge_are_still_compared(monkeypatch):
-    monkeypatch.setattr("cvi.messages.gaussian.GaussianBlock.tolerance", 0.0)
+    monkeypatch.setattr("cvi.blocks.gaussian.GaussianBlock.tolerance", 0.0)
 
     def model():
         x = numpyro.sample("x", dist.Normal(0, 10))

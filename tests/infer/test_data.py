@@ -16,7 +16,7 @@ from scipy import stats
 
 import cvi
 from cvi.graph import host
-from cvi.graph.arguments import clean
+from cvi.graph.read.arguments import clean
 
 KEY = jax.random.key(0)
 X = np.array([[1.0, 0], [1, 200], [0, 3], [1, 100], [0, 250], [1, 7]])

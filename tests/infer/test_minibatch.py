@@ -15,7 +15,7 @@ from scipy.special import expit
 
 import cvi
 from cvi.engine.batch_step import take
-from cvi.graph.batches import Plate
+from cvi.graph.read.batches import Plate
 from models import batched, large
 from models.lda import simulate_documents
 

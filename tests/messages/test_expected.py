@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from cvi import families
 from cvi.devices.compile import jit
 from cvi.families.host import draw_members
-from cvi.graph.reader import read
+from cvi.graph.read.reader import read
 from cvi.messages.beliefs import Form
 from cvi.messages.expected import expect
 from tests.tiers import tiered

@@ -12,10 +12,10 @@ import pytest
 from numpyro.infer import Predictive
 
 import cvi
-from cvi.guide.marginals import Members
-from cvi.guide.part import Part
-from cvi.guide.posterior import Posterior
 from cvi.linalg import Factor
+from cvi.posterior.marginals import Members
+from cvi.posterior.part import Part
+from cvi.posterior.posterior import Posterior
 from cvi.results import archive
 
 KEY = jax.random.key(1)

@@ -1,0 +1,1 @@
+"""The kinds of block of which q is a product, each behind `block.Block`."""

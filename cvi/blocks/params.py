@@ -1,0 +1,111 @@
+"""A model's `param` sites, which climb the same ELBO as q.
+
+They have no Fisher metric, so each coordinate keeps a step length that grows while its
+gradient holds its sign and shrinks when it flips (Rprop; Riedmiller and Braun, 1993).
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import biject_to
+
+from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.graph.model import Data, Model, Param, Values
+
+FIRST_STEP, GROWTH, SHRINKAGE, JITTER = 0.1, 1.2, 0.6, 0.01
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Params(Mapping):
+    """Reads as the constrained values by name."""
+
+    constrained: Values
+    free: Values
+    steps: Values
+
+    def __getitem__(self, name: str) -> Any:
+        return self.constrained[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.constrained)
+
+    def __len__(self) -> int:
+        return len(self.constrained)
+
+
+@dataclass(frozen=True, eq=False)
+class ParamBlock(Block):
+    model: Model
+    others: Sequence[Block]
+    name = PARAMS
+    guarded = False
+    tolerance = 1e-5
+
+    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Params:
+        values, free = jax.device_get(self.initial(inputs.data))
+        # An initial value of zero is often a saddle point, which has no gradient.
+        free = jax.tree.map(lambda x: x + rng.normal(0, JITTER, x.shape), free)
+        steps = jax.tree.map(lambda x: np.full(x.shape, FIRST_STEP), free)
+        return Params(values, free, steps)
+
+    @cached_property
+    def initial(self) -> Any:
+        @jax.jit
+        def initial(data: Data) -> tuple[dict, dict]:
+            nodes = {name: param.initial for name, param in self.model.params.items()}
+            values = jax.tree.map(
+                lambda x: x * 1.0, self.model.evaluate(nodes, data, {})
+            )
+            return values, {
+                name: self.transform(param, data).inv(values[name])
+                for name, param in self.model.params.items()
+            }
+
+        return initial
+
+    def transform(self, param: Param, data: Data) -> Any:
+        return biject_to(self.model.evaluate(param.constraint, data, {}))
+
+    def constrain(self, data: Data, free: Values) -> dict[str, Any]:
+        params = self.model.params
+        return {name: self.transform(params[name], data)(free[name]) for name in params}
+
+    def draw(self, key: Array, averaging: Array) -> list:
+        return [block.draw(key, jnp.array(True)) for block in self.others]
+
+    def estimate(self, inputs: Inputs, q: Q, noise: list) -> Estimate:
+        def elbo(free: Values) -> Any:
+            trial = {**q, PARAMS: self.constrain(inputs.data, free)}
+            pairs = zip(self.others, noise, strict=True)
+            return sum(block.share(inputs, trial, draws) for block, draws in pairs)
+
+        value, gradient = jax.value_and_grad(elbo)(q[PARAMS].free)
+        steps = jax.tree.map(adapt, q[PARAMS].steps, gradient)
+        gains = jax.tree.map(lambda step, g: jnp.sum(step * g), steps, gradient)
+        return Estimate(
+            value, jnp.zeros(()), (steps, inputs.data), sum(jax.tree.leaves(gains))
+        )
+
+    def share(self, inputs: Inputs, q: Q, noise: list) -> Array:
+        return jnp.zeros(())
+
+    def move(self, eta: Params, direction: tuple, rate: Array) -> Params:
+        steps, data = direction
+        free = jax.tree.map(lambda x, step: x + rate * step, eta.free, steps)
+        return Params(self.constrain(data, free), free, steps)
+
+    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
+        return Draw({}, {}, 0.0)
+
+
+def adapt(step: Array, gradient: Array) -> Array:
+    """The next signed step; a coordinate without a gradient keeps a negligible one."""
+    size = jnp.abs(step) * jnp.where(step * gradient > 0, GROWTH, SHRINKAGE)
+    return jnp.where(gradient < 0, -size, size) * (jnp.abs(gradient) > 0) + 1e-12

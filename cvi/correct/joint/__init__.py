@@ -1,0 +1,1 @@
+"""Correct q(θ) q(x | θ), which maps standard noise to the continuous latents."""

@@ -1,0 +1,54 @@
+"""Keep corrected draws, or a Gaussian field, as part of a posterior."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpyro.distributions import constraints
+
+from cvi.blocks.joint import Joint
+from cvi.correct.error import Report
+from cvi.correct.space import Draws
+from cvi.plan.field import base_support
+from cvi.posterior.part import Part
+from cvi.posterior.particles import DrawnField, Particles
+
+
+class Outcome(NamedTuple):
+    part: Part
+    report: Report
+    elbo: float | None  # None where the search knows it better.
+    witness: Part | None = None  # A piece of the fit that should be exact.
+
+
+def layout(joint: Joint) -> tuple:
+    shapes = joint.field.packing.shapes if joint.field else ()
+    supports = [base_support(joint.model.latents[name]) for name, _ in shapes]
+    axes = [s.event_dim if isinstance(s, constraints.zero_sum) else 0 for s in supports]
+    return tuple((*pair, count) for pair, count in zip(shapes, axes, strict=True))
+
+
+def as_gaussian(joint: Joint, mean: Any, precision: Any) -> Particles:
+    """A field without θ, in closed form."""
+    arrays = jax.tree.map(lambda x: np.asarray(x)[None], (mean, precision))
+    return Particles(np.ones(1), {}, *arrays, layout(joint))
+
+
+def as_draws(joint: Joint, values: Draws, weights: np.ndarray) -> Particles:
+    rows = stratified(values, weights)
+    kind = Particles if joint.outer.size else DrawnField
+    values = {name: values[name][rows] for name in joint.sites}
+    return kind(weights[rows] / weights[rows].sum(), values)
+
+
+def stratified(values: Draws, weights: np.ndarray) -> np.ndarray:
+    """The draws that count, by how extreme they are, so that resampling keeps tails."""
+    (rows,) = np.nonzero(weights > 1e-8 * weights.max())
+    weights, extremes = weights[rows] / weights[rows].sum(), np.zeros(len(rows))
+    for x in values.values():
+        with np.errstate(all="ignore"):
+            x = x[rows].reshape(len(rows), -1)
+            squares = (x - weights @ x) ** 2
+            scores = np.nan_to_num(squares / (weights @ squares))
+        extremes = np.maximum(extremes, scores.max(axis=1, initial=0))
+    return rows[np.argsort(extremes, kind="stable")]

@@ -1,0 +1,96 @@
+"""q as a change of variables: from θ and the field's noise to the model's latents."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from cvi import linalg
+from cvi.blocks.block import Inputs, Q
+from cvi.blocks.conditional import FIELD
+from cvi.blocks.joint import OUTER, Joint
+from cvi.graph.analyse.rounding import rounding_error
+from cvi.graph.model import Values
+from cvi.graph.supports import unwrapped
+from cvi.messages.quadrature import Pseudo
+
+FOLLOWED = 0.7  # The log of about two.
+
+
+class Centre(NamedTuple):
+    """q(x | θ) at one θ."""
+
+    mean: Any
+    precision: linalg.Factor
+    predictors: Any = ()  # The mean of each likelihood's.
+
+
+def centre(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Centre:
+    assert joint.field
+    values = joint.place(inputs, q, theta).values
+    mean, precision, predictors = joint.field.condition(inputs, values, q[FIELD])
+    return Centre(mean, precision, [a(mean) for a in predictors])
+
+
+def latents(
+    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+) -> tuple[Values, Any]:
+    """Map (θ, u) by x = μ(θ) + L(θ)⁻ᵀ u; give the values, and the log Jacobian.
+
+    Without θ there is one Gaussian, which is passed as `fixed`.
+    """
+    model, field = joint.model, joint.field
+    theta, noise = jnp.split(point, [joint.outer.size])
+    placed = joint.place(inputs, q, theta)
+    values, log_jacobian = placed.values, placed.log_jacobian
+    if field:
+        guiding = damp(joint, inputs, q, values) if damped else values
+        gaussian = fixed or field.condition(inputs, guiding, q[FIELD])
+        x = gaussian.mean + gaussian.precision.correlate(noise)
+        values, _ = model.constrain(field.packing.unpack(x), inputs.data, values)
+        log_jacobian -= gaussian.precision.log_det() / 2
+    return values, log_jacobian
+
+
+def transport(
+    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+) -> tuple[Array, Values]:
+    """The model's density at (θ, u), and its latents there."""
+    values, log_jacobian = latents(joint, damped, inputs, q, fixed, point)
+    model = joint.model
+    density = model.log_density(model.factors_of(joint.sites), inputs.data, values)
+    return density + log_jacobian, {name: values[name] for name in joint.sites}
+
+
+def rounding(
+    joint: Joint, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+) -> Array:
+    """The nats by which that density may be off."""
+    values, _ = latents(joint, False, inputs, q, fixed, point)
+    rows = [factor.log_prob for factor in joint.model.factors_of(joint.sites)]
+    return rounding_error(rows, joint.model.known(inputs.data, values))
+
+
+def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
+    """Let the map follow a positive effect only to about twice or half its centre.
+
+    Pseudo-observations that were fitted at one slope are far too sure at several times
+    that slope, and would put a funnel in its tail. Any values give a valid map.
+    """
+    likelihoods = joint.field.likelihoods if joint.field else ()
+    entering = frozenset().union(*(x.predictor.node.unknowns for x in likelihoods))
+    damped = dict(values)
+    for name in filter(entering.__contains__, joint.effects):
+        if unwrapped(joint.model.latents[name].support) == constraints.positive:
+            middle = joint.place(inputs, q, q[OUTER].mean).values[name]
+            change = jnp.log(values[name] / middle)
+            damped[name] = middle * jnp.exp(FOLLOWED * jnp.tanh(change / FOLLOWED))
+    return damped
+
+
+def firm(t: Pseudo, predictor: np.ndarray) -> Pseudo:
+    """Replace negative precisions, which make q improper at some θ, by their slopes."""
+    excess = np.minimum(t.precision, 0)
+    return Pseudo(t.shift - excess * predictor, t.precision - excess)

@@ -1,0 +1,136 @@
+"""Choose how θ and its field are corrected: together or, if large, θ alone."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cvi.correct.correction import Corrector
+from cvi.correct.error import ENOUGH_ESS, Report
+from cvi.correct.joint.collapsed import correct_collapsed, on_grid
+from cvi.correct.joint.maps import GRADIENT, View
+from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian
+from cvi.correct.moves import unvisited
+from cvi.correct.space import Space
+from cvi.correct.weights import Sample
+from cvi.devices.sharded import fetch
+from cvi.engine.scout import Height
+from cvi.posterior.interpolated import Interpolated
+
+MAX_DRAWN = 3000  # A larger field is held as Gaussians, where that is accurate enough.
+MAX_WORK = 3e6  # So is one that takes more than this for each draw.
+
+
+def is_large(view: View) -> bool:
+    field = view.maps.joint.field
+    return bool(field and (field.packing.size > MAX_DRAWN or view.work > MAX_WORK))
+
+
+def first_space(view: View) -> Space:
+    """The space that a fit evaluates first."""
+    return view.collapsed() if is_large(view) and len(view.outer.mean) else view.whole()
+
+
+def first_calls(view: View) -> list[tuple[Any, tuple]]:
+    """The programs that this fit is sure to need, with arguments of the right types."""
+    maps, space, leading = view.maps, first_space(view), (view.inputs, view.q)
+    points = np.zeros((space.batch, space.size))
+    if maps.joint.outer.size:
+        program = maps.probe if is_large(view) else maps.evaluate
+        return [(program, (*leading, None, points))]
+    calls = [(maps.centre, (*leading, view.outer.mean))]
+    if maps.joint.field and maps.joint.field.likelihoods:
+        fixed = maps.centre.eval_shape(*calls[0][1])._replace(predictors=())
+        calls.append((maps.evaluate, (*leading, fixed, points)))
+    return calls
+
+
+def heights(view: View) -> Height:
+    """The log density of θ: by the field's bound, or else at the field's mean."""
+    space, collapsed = first_space(view), is_large(view)
+
+    def height(theta: np.ndarray) -> np.ndarray:
+        if collapsed:
+            parts = np.split(theta, range(space.batch, len(theta), space.batch))
+            found = (view.call(view.maps.probe, x, space.batch).bound for x in parts)
+            return np.concatenate(list(found))
+        points = np.pad(theta, [(0, 0), (0, space.size - theta.shape[1])])
+        return view.call(view.maps.evaluate, points, space.batch)[0]
+
+    return height
+
+
+def correct_joint(view: View, corrector: Corrector) -> Outcome:
+    """Take the cheapest way that meets the aim."""
+    joint, space, sample = view.maps.joint, view.whole(), None
+    drawable = space.size - joint.outer.size <= MAX_DRAWN
+    can_move = corrector.can_move(space.size, GRADIENT * view.work)
+    if not joint.outer.size:
+        sample = corrector.first_draws(space)
+        found = as_fitted(view, corrector, sample)
+        if found.report.is_within(corrector.aim):
+            return found
+    if is_large(view) and (joint.outer.size or not drawable):
+        found = correct_collapsed(view, corrector, corrected=True)
+        if found.report.meets(corrector.needed) or not (drawable or can_move):
+            return found
+    sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
+    if not report.meets(corrector.aim):
+        if found := by_outer_alone(view, corrector, sample):
+            return found
+        if can_move:
+            points, moved = corrector.move(view.firm().with_gradients(), sample, report)
+            # Chains cannot cross to a second mode, but weights may have enough of it.
+            if not (moved.partial and sample.posterior.ess > ENOUGH_ESS):
+                part = as_draws(joint, points.values, np.ones(len(points.noise)))
+                return Outcome(part, moved, sample.elbo() if joint.outer.size else None)
+            if not report.meets(corrector.needed):
+                report = replace(report, missed=moved.missed)
+        else:
+            sample = corrector.salvage(space, sample)
+            report = corrector.report(space, sample)
+    part = as_draws(joint, sample.points.values, corrector.weights(sample, report))
+    return Outcome(part, report, sample.elbo() if joint.outer.size else None)
+
+
+def by_outer_alone(view: View, corrector: Corrector, sample: Sample) -> Outcome | None:
+    """A grid loses nothing on a Gaussian field, if it holds all that `sample` saw."""
+    field = view.maps.joint.field
+    if not field or field.likelihoods or is_large(view):
+        return None
+    found = on_grid(view, corrector, corrected=True)
+    if not (found and isinstance(found.part, Interpolated)):
+        return None
+    missed = unvisited(sample, found.part.values, found.report.log_evidence)
+    return found if replace(found.report, missed=missed).meets(corrector.aim) else None
+
+
+def leave_joint(view: View, corrector: Corrector) -> Outcome:
+    """Return q itself, and let its weights judge it."""
+    joint, space = view.maps.joint, view.whole()
+    if joint.outer.size and is_large(view):
+        return correct_collapsed(view, corrector, corrected=False)
+    sample = corrector.first_draws(space)
+    if not joint.outer.size:
+        found = as_fitted(view, corrector, sample)
+        if found.report.meets(ENOUGH_ESS):
+            return found
+    wanted = min(4 * corrector.aim, corrector.most_draws(space))
+    return as_fitted(view, corrector, corrector.extend(space, sample, wanted))
+
+
+def as_fitted(view: View, corrector: Corrector, sample: Sample) -> Outcome:
+    joint, report = view.maps.joint, corrector.test(view.whole(), sample)
+    if not joint.outer.size:
+        return Outcome(as_gaussian(joint, *fetch(view.centre[:2])), report, None)
+    part = as_draws(joint, sample.points.values, sample.fitted.values)
+    assert report.ess
+    ess = report.ess._replace(value=min(report.ess.value, sample.fitted.ess))
+    return Outcome(part, replace(report, ess=ess), sample.elbo())
+
+
+def solved(view: View) -> Outcome:
+    """A Gaussian field alone, which is its own posterior."""
+    joint = view.maps.joint
+    report = Report(joint.sites, "exact")
+    return Outcome(as_gaussian(joint, *fetch(view.centre[:2])), report, None)

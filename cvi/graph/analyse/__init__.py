@@ -1,0 +1,1 @@
+"""Prove things about a graph, and rewrite it, without reading any data."""

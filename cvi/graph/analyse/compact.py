@@ -1,0 +1,62 @@
+"""Evaluate equations on compact arrays, which have length one where they are constant.
+
+With one class k standing in for every row's label z, `precision[z]` is one matrix.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from cvi.graph.analyse.axes import MIXED, carried
+from cvi.graph.expression import Equation
+
+
+def expand(x: Any, shape: tuple[int, ...]) -> Any:
+    return x if jnp.shape(x) == shape else jnp.broadcast_to(x, shape)
+
+
+def apply(equation: Equation, values: Sequence[Any]) -> Sequence[Any]:
+    """Apply an equation to compact values, and keep the results compact."""
+    if equation.name == "broadcast_in_dim":
+        axes = equation.params["broadcast_dimensions"]
+        lengths = dict(zip(axes, jnp.shape(values[0]), strict=True))
+        shape = [lengths.get(a, 1) for a in range(len(equation.outputs[0].shape))]
+        return [lax.broadcast_in_dim(values[0], shape, axes)]
+    shapes = [list(node.shape) for node in equation.inputs]
+    if all(
+        list(jnp.shape(x)) == shape for x, shape in zip(values, shapes, strict=True)
+    ):
+        return equation(*values)
+    constant = constant_axes(equation, values)
+    for sources in constant.values():
+        for operand, axis in sources:
+            shapes[operand][axis] = 1
+    values = [expand(x, tuple(shape)) for x, shape in zip(values, shapes, strict=True)]
+    if equation.name == "reshape" and constant:
+        full = enumerate(equation.outputs[0].shape)
+        return [values[0].reshape([1 if a in constant else n for a, n in full])]
+    return equation(*values)
+
+
+def constant_axes(
+    equation: Equation, values: Sequence[Any]
+) -> dict[int, list[tuple[int, int]]]:
+    """Find the result's axes along which no operand varies, and their sources."""
+    if equation.name in ("slice", "dynamic_slice"):  # Their parameters hold lengths.
+        return {}
+    sources: dict[int, list[tuple[int, int]]] = {}
+    for operand, node in enumerate(equation.inputs):
+        for axis, length in enumerate(node.shape):
+            if length > 1:
+                result = carried(equation.source, operand, axis)
+                sources.setdefault(result, []).append((operand, axis))
+    sized = [MIXED]
+    if equation.name == "gather":
+        sized += equation.params["dimension_numbers"].offset_dims
+    return {
+        result: places
+        for result, places in sources.items()
+        if result not in sized and all(values[i].shape[a] == 1 for i, a in places)
+    }

@@ -1,0 +1,45 @@
+"""Rough costs of evaluating nodes, from shapes alone, for sharing out effort."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from cvi.devices.batching import LAPACK
+from cvi.graph.expression import Node, ancestry, computes
+
+ASSUMED_TRIPS = 100  # Of a `while` loop.
+PRICES = {"lgamma": 30, "digamma": 30, "erf": 10, "erfc": 15, "pow": 15}
+PRICES |= {"exp": 5, "log": 8, "log1p": 8, "logistic": 8, "tanh": 8, "gather": 3}
+
+
+class Cost(NamedTuple):
+    work: float  # In units of one addition.
+    width: int  # The size of the largest array.
+
+
+def is_bounded(nodes: Sequence[Node]) -> bool:
+    """Whether the cost is the same at any value, which it is not for an ODE solver."""
+    return not computes(nodes, "while")
+
+
+def cost(nodes: Sequence[Node]) -> Cost:
+    """The cost of what must be repeated for each value of the unknowns."""
+    equations = [e for e in ancestry(nodes) if e.outputs and e.outputs[0].unknowns]
+    sizes = [node.size for equation in equations for node in equation.outputs]
+    return Cost(sum(work(e.source) for e in equations) + 100, max(sizes, default=1))
+
+
+def work(eqn: JaxprEqn) -> float:
+    name = eqn.primitive.name
+    shapes = [getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)]
+    sizes = [math.prod(shape) for shape in shapes]
+    if inner := list(jaxprs_in_params(eqn.params)):
+        trips = eqn.params.get("length", ASSUMED_TRIPS if name == "while" else 1)
+        return trips * sum(work(e) for jaxpr in inner for e in jaxpr.eqns)
+    if name == "dot_general":
+        return math.sqrt(math.prod(sizes)) / 4
+    if name in LAPACK:
+        return max(sizes) * (math.prod(shapes[0][-1:]) / 4 + 10)
+    return max(sizes) * PRICES.get(name, 1)

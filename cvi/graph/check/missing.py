@@ -1,0 +1,92 @@
+"""Keep NaN in masked rows away from gradients, where 0 · NaN would spread it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cvi.devices.sharded import is_sharded
+from cvi.graph import host
+from cvi.graph.check.diagnose import CAUSES, points
+from cvi.graph.expression import Node, ancestry, apply, derive
+from cvi.graph.model import Data, Factor, Model
+
+FIELDS = ("log_prob", "weight", "value", "parameters", "terms", "in_support")
+
+
+def fields(factor: Factor) -> dict[str, Any]:
+    return {name: getattr(factor, name) for name in FIELDS}
+
+
+def frontier(model: Model) -> list[Node]:
+    """The real nodes at which the data alone meet the unknowns or a rule."""
+    ends = jax.tree.leaves([fields(factor) for factor in model.factors.values()])
+    met = [x for e in ancestry(ends) if e.outputs[0].unknowns for x in e.inputs]
+    return [
+        node
+        for node in dict.fromkeys(met + ends)
+        if not node.unknowns
+        and node.constant is None
+        and jnp.issubdtype(node.aval.dtype, jnp.floating)
+    ]
+
+
+def gaps(model: Model, data: Data) -> tuple[int, ...]:
+    """The places in the frontier of the nodes that hold NaN."""
+    if not any(map(has_nan, data)):
+        return ()
+    arrays = host.compute(frontier(model), model.known(data, {}))
+    return tuple(place for place, array in enumerate(arrays) if has_nan(array))
+
+
+def has_nan(x: Any) -> bool:
+    if is_sharded(x):
+        return bool(jnp.isnan(x.padded).any())
+    return jnp.issubdtype(x.dtype, jnp.floating) and bool(np.isnan(np.asarray(x)).any())
+
+
+def fill(model: Model, places: Sequence[int]) -> Model:
+    """Read NaN as one at some places in the frontier.
+
+    Masks derived from the data, and deterministic sites, still see the NaN.
+    """
+    nodes = frontier(model)
+    changes = {nodes[place]: derive(one_for_nan, nodes[place]) for place in places}
+    old = {name: fields(factor) for name, factor in model.factors.items()}
+    for e in ancestry(jax.tree.leaves(old)):
+        if e.outputs[0].unknowns and any(node in changes for node in e.inputs):
+            inputs = [changes.get(node, node) for node in e.inputs]
+            changes.update(zip(e.outputs, apply(e.source, inputs), strict=True))
+    new = jax.tree.map(lambda node: changes.get(node, node), old)
+    factors = {name: replace(x, **new[name]) for name, x in model.factors.items()}
+    return replace(model, factors=factors)
+
+
+def one_for_nan(x: Any) -> Any:
+    return jnp.where(x != x, 1, x)
+
+
+def is_faithful(model: Model, filled: Model, data: Data) -> bool:
+    """Whether filling leaves each row's density alone; refuse NaN that reaches one."""
+    pairs = {
+        name: (factor.log_prob, filled.factors[name].log_prob)
+        for name, factor in model.factors.items()
+        if factor.log_prob is not filled.factors[name].log_prob
+    }
+    found = list(points(model, data, lambda *given: model.evaluate(pairs, *given)))
+    faithful = True
+    for name in pairs:
+        before, after = np.swapaxes([point[name] for point in found], 0, 1)
+        reached = np.isnan(before).all(axis=0) & ~np.isnan(after).all(axis=0)
+        if reached.any():
+            place = np.argwhere(reached)[0].tolist()
+            raise ValueError(
+                f"Site {name!r} cannot be fitted{f' at row {place}' * bool(place)}: "
+                f"{CAUSES['nan data']}."
+            )
+        same = np.isclose(before, after, rtol=1e-6, equal_nan=True)
+        faithful &= bool(same.all() and np.isfinite(before).any(axis=0).all())
+    return faithful

@@ -1,0 +1,1 @@
+"""Find the sparse design matrices of an affine function."""

@@ -1,0 +1,166 @@
+"""How the parts of a linear array follow its elements when these are moved."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from cvi.graph.linearize.parts import (
+    Part,
+    Shape,
+    by_site,
+    columns_of,
+    densify,
+    fills,
+    join,
+    masked,
+    permute,
+    reserve,
+    side_by_side,
+    stretch,
+)
+
+
+def broadcast(part: Part, rank: int, axes: Sequence[int]) -> Part:
+    """Send the axes to the given ones among `rank`."""
+
+    def move(array: Any) -> Any:
+        lengths = dict(zip([*axes, rank], array.shape, strict=True))
+        array = permute(array, np.argsort([*axes, rank]).tolist())
+        return array.reshape([lengths.get(axis, 1) for axis in range(rank + 1)])
+
+    return part.map(move)
+
+
+def transpose(part: Part, order: Sequence[int]) -> Part:
+    return part.map(lambda array: permute(array, (*order, len(order))))
+
+
+def reshape(part: Part, old: Shape, new: Shape) -> Part:
+    """Reshape, broadcasting only within the runs of axes that merge or split."""
+
+    def move(array: Any) -> Any:
+        lengths = [1] * len(new)
+        for sources, targets in _runs(old, new):
+            if any(array.shape[axis] > 1 for axis in sources):
+                array = stretch(array, old, sources)
+                lengths[targets.start : targets.stop] = [new[a] for a in targets]
+        return array.reshape(*lengths, part.width)
+
+    return part.map(move)
+
+
+def _runs(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """Pair the shortest runs of old and new axes that hold the same elements."""
+    stops = {math.prod(new[:j]): j for j in range(len(new) + 1)}
+    runs, i, j = [], 0, 0
+    for end in range(1, len(old) + 1):
+        if (stop := stops.get(math.prod(old[:end]))) is not None:
+            runs.append((range(i, end), range(j, stop)))
+            i, j = end, stop
+    return runs
+
+
+def cut(part: Part, slices: Sequence[slice]) -> Part:
+    """Apply a slice, which is not empty, to each of the leading axes."""
+
+    def move(array: Any) -> Any:
+        pairs = zip(slices, array.shape, strict=False)
+        return array[tuple(s if n > 1 else slice(None) for s, n in pairs)]
+
+    return part.map(move)
+
+
+def cut_at(part: Part, starts: Sequence[Any], sizes: Shape) -> Part:
+    """Take a window whose start is traced."""
+
+    def move(array: Any) -> Any:
+        window = (*map(min, sizes, array.shape), part.width)
+        if window == array.shape:
+            return array
+        corner = (*starts, np.zeros((), starts[0].dtype))
+        return lax.dynamic_slice(array, corner, window, allow_negative_indices=False)
+
+    return part.map(move)
+
+
+def concatenate(
+    pieces: Sequence[Sequence[Part]], shapes: Sequence[Shape], axis: int
+) -> list[Part]:
+    """Concatenate; each site is only as wide as it is in its widest piece."""
+    filled = [(by_site(p), s) for p, s in zip(pieces, shapes, strict=True) if s[axis]]
+
+    def chain(arrays: Sequence[Any]) -> Any:
+        pairs = zip(arrays, filled, strict=True)
+        return join([stretch(a, shape, [axis]) for a, (_, shape) in pairs], axis)
+
+    result = []
+    for site, parts in by_site(part for piece in pieces for part in piece).items():
+        own = [groups.get(site, []) for groups, _ in filled]
+        width = max(sum(part.width for part in piece) for piece in own)
+        if all(p.shared for p in parts) and fills(
+            width, len(used := columns_of(parts))
+        ):
+            blank = _padded([], parts[0], len(used))
+            aligned = [densify(piece, used) if piece else blank for piece in own]
+            index = used.reshape(blank.index.shape)
+        else:
+            aligned = [_padded(piece, parts[0], width) for piece in own]
+            index = chain([part.index for part in aligned])
+        result.append(Part(site, index, chain([part.value for part in aligned])))
+    return result
+
+
+def _padded(parts: Sequence[Part], like: Part, width: int) -> Part:
+    """The sum of any number of one site's parts, padded to a width."""
+    missing = width - sum(part.width for part in parts)
+    shape = (*[1] * (like.index.ndim - 1), missing)
+    index, value = np.full(shape, -1, np.int32), np.zeros(shape, like.value.dtype)
+    return side_by_side([*parts, Part(like.site, index, value)] if missing else parts)
+
+
+def gather(
+    part: Part,
+    shape: Shape,
+    indices: Any,
+    numbers: lax.GatherDimensionNumbers,
+    sizes: Shape,
+    mode: Any,
+) -> Part:
+    """Apply `lax.gather`, except to an array that is constant along what it indexes."""
+    indexed = (*numbers.start_index_map, *numbers.operand_batching_dims)
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = [axis for axis in range(len(shape)) if axis not in dropped]
+    rank = indices.ndim - 1 + len(kept)
+    wide = numbers._replace(offset_dims=(*numbers.offset_dims, rank))
+
+    def varies(array: Any) -> bool:
+        return any(array.shape[axis] > 1 for axis in indexed)
+
+    def look_up(array: Any, fill: Any) -> Any:
+        array = stretch(array, shape, indexed)
+        window = (*map(min, sizes, array.shape), array.shape[-1])
+        reserve((*indices.shape[:-1], *window))
+        return lax.gather(array, indices, wide, window, mode=mode, fill_value=fill)
+
+    def keep(array: Any) -> Any:
+        array = array[tuple(map(slice, sizes))]
+        lengths = dict(zip(numbers.offset_dims, kept, strict=True))
+        rows = [array.shape[lengths[a]] if a in lengths else 1 for a in range(rank)]
+        return array.reshape(*rows, part.width)
+
+    index = look_up(part.index, -1) if varies(part.index) else keep(part.index)
+    if varies(part.value):
+        return Part(part.site, index, look_up(part.value, 0))
+    part = Part(part.site, index, keep(part.value))
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        return masked(part, look_up(np.ones([1] * (len(shape) + 1), bool), False))
+    return part
+
+
+def take(part: Part, size: int, positions: Any) -> Part:
+    """Read a vector at positions that are in range."""
+    numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+    return gather(part, (size,), positions[..., None], numbers, (1,), "clip")

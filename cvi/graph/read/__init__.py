@@ -1,0 +1,1 @@
+"""Trace a NumPyro model into a `Model`, without running or compiling it."""

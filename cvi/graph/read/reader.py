@@ -1,0 +1,195 @@
+"""Trace a NumPyro model abstractly, without running or compiling anything."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+from numpyro.distributions import biject_to
+
+from cvi.graph.expression import Node, splice
+from cvi.graph.model import Data, Model
+from cvi.graph.read import sites
+from cvi.graph.read.arguments import Arguments, splits
+from cvi.graph.read.assemble import (
+    Layout,
+    assemble,
+    outputs,
+    random_sites,
+    self_bounded,
+)
+from cvi.graph.read.closures import may_be_rounded, with_new_views
+from cvi.graph.read.failures import explain_failure, refuse_state
+from cvi.graph.read.fingerprint import structure
+from cvi.graph.read.loops import split_control_flow
+from cvi.graph.read.precision import trace
+from cvi.graph.read.running import (
+    Trace,
+    is_latent,
+    placeholder,
+    run,
+    this_step,
+    whole_plates,
+)
+from cvi.graph.read.sites import Site
+from cvi.graph.read.widening import Traced
+
+SEED = np.uint32(0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A traced model, before its graph is built."""
+
+    data: Data
+    fingerprint: Hashable  # Equal for two readings that differ in their data alone.
+    build: Callable[[], Model]
+    function: Callable[..., Any]
+    arguments: Callable[[Data], Arguments]  # Those that hold the given data.
+
+
+def read(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict,
+    plates: Callable[..., whole_plates] = whole_plates,
+    given: Sequence[Any] = (),
+) -> Reading:
+    """Trace a model with its arrays abstract or, if it needs their values, concrete.
+
+    The handler `plates(*given)` picks each plate's rows; `given` lead the data.
+    """
+    arguments, failures = (tuple(args), kwargs), []
+    for arrays, merge in splits(arguments):
+        try:
+            reading = read_with(model, arrays, merge, plates, given)
+            if may_be_rounded(reading.data):
+                return read_with(with_new_views(model), arrays, merge, plates, given)
+            return reading
+        except Exception as error:
+            if not arrays:
+                failures.append((error, merge(arrays)))
+    # A plain TypeError or AttributeError may only mean a frame in the wrong form.
+    error, concrete = min(
+        failures[:-1], key=lambda pair: type(pair[0]) in (TypeError, AttributeError)
+    )
+    explain_failure(model, arguments, concrete, error)
+    raise error
+
+
+def read_with(
+    model: Callable[..., Any],
+    arrays: list[Any],
+    merge: Callable[[Any], Arguments],
+    plates: Callable[..., whole_plates] = whole_plates,
+    leading: Sequence[Any] = (),
+) -> Reading:
+    """Trace twice: for the shapes of the unknowns, then with them as inputs."""
+    reader = Reader(model, [*leading, *arrays], len(leading), merge, plates)
+    first = trace(reader.discover, reader.arrays)
+    if first.shapes["states"]:
+        inputs = [Node(aval) for aval in first.closed.in_avals]
+        refuse_state(nodes_of(first, inputs)[0]["states"])
+    reading = reader.reading(first, chained=())
+    if reader.arrays and (None, None) in reader.layout.latents.values():
+        raise ValueError(
+            "The data may bound a discrete latent, so they must be concrete."
+        )
+    chained = self_bounded(reading.build()) if reader.layout.bounded_in_scan else ()
+    return reader.reading(first, chained) if chained else reading
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One way to call a model, with the functions that are traced to read it."""
+
+    model: Callable[..., Any]
+    arrays: list[Any]
+    leading: int  # The arrays that go to `plates`; the rest go to `merge`.
+    merge: Callable[[Any], Arguments]
+    plates: Callable[..., whole_plates]
+    layout: Layout = field(default_factory=Layout)
+    # NumPyro cannot give a site a value through two scans, so these are left random.
+    nested: set[str] = field(default_factory=set)
+
+    def arguments(self, data: Data) -> Arguments:
+        return self.merge(data[self.leading : len(self.arrays)])
+
+    def call(self, data: Data, value_of: Callable, seed: Any = 0) -> Trace:
+        plates = self.plates(*data[: self.leading])
+        self.layout.subsamples = plates.subsamples
+        return run(self.model, self.arguments(data), value_of, plates, seed)
+
+    def discover(self, data: Data) -> dict[str, dict]:
+        """Placeholders for the latents, initial params, and states before and after."""
+        found = self.call(data, placeholder).items()
+        self.nested.update(n for n, s in found if len(s["scans"]) > 1)
+        states = [(n, s) for n, s in found if s["type"] == "mutable"]
+        return {
+            "latents": {n: s["value"] for n, s in found if is_latent(s)},
+            "params": {n: s["value"] for n, s in found if s["type"] == "param"},
+            "states": {n: (s["initial"], s["value"]) for n, s in states},
+        }
+
+    def everything(self, data: Data, values: dict, free: dict, seed: Any) -> dict:
+        """Every site's arrays, and the supports that the `free` values give."""
+
+        def value_of(site: Site) -> Any:
+            given = site["type"] != "plate" and site["name"] not in self.nested
+            return values.get(site["name"]) if given else None
+
+        def unroll(site: Site) -> Any:
+            if not is_latent(site) or site["name"] not in free:
+                return value_of(site)
+            return biject_to(site["fn"].support)(free[site["name"]][this_step(site)])
+
+        found = outputs(self.call(data, value_of, seed), self.layout)
+        again = self.call(data, unroll, seed) if free else {}
+        return found | {
+            "unrolled": {n: sites.substituted_support(again[n]) for n in free}
+        }
+
+    def reading(self, first: Traced, chained: Collection[str]) -> Reading:
+        """Trace again; `chained` names the latents that bound themselves."""
+        latents, params = first.shapes["latents"], first.shapes["params"]
+        free = {
+            n: jax.ShapeDtypeStruct(self.layout.latents[n][0], latents[n].dtype)
+            for n in chained
+        }
+        second = trace(self.everything, self.arrays, latents | params, free, SEED)
+        closed = [second.closed, first.closed] if params else [second.closed]
+        data = [*self.arrays, *(const for jaxpr in closed for const in jaxpr.consts)]
+        jaxprs = tuple(structure(x.jaxpr) for x in closed)
+        key = jax.tree.structure(second.shapes), repr(self.layout), jaxprs
+        build = partial(self.build, first, second, free)
+        return Reading(data, key, build, self.model, self.arguments)
+
+    def build(self, first: Traced, second: Traced, free: dict) -> Model:
+        avals, params = second.closed.in_avals, first.shapes["params"]
+        data = [Node(aval) for aval in avals[: len(self.arrays)]]
+        values, free = unknowns(first.shapes["latents"] | params), unknowns(free)
+        seed = Node(avals[-1], constant=SEED)
+        found, captured = nodes_of(second, jax.tree.leaves((data, values, free, seed)))
+        initial, more = nodes_of(first, data) if params else ({"params": {}}, [])
+        found |= {"values": values, "free": free, "initial": initial["params"]}
+        random = random_sites(*second)
+        return assemble(data + captured + more, found, self.layout, seed, random)
+
+
+def unknowns(shapes: dict[str, Any]) -> dict[str, Any]:
+    """Make input nodes for pytrees, each of which depends on its own name."""
+
+    def node(path: tuple, x: Any) -> Node:
+        return Node(jax.core.ShapedArray(x.shape, x.dtype), frozenset([path[0].key]))
+
+    return jax.tree.map_with_path(node, shapes)
+
+
+def nodes_of(traced: Traced, inputs: list[Node]) -> tuple[Any, list[Node]]:
+    """A traced function's results, and further inputs for the arrays it captures."""
+    captured = [Node(var.aval) for var in traced.closed.jaxpr.constvars]
+    results = splice(traced.closed, inputs, captured, split_control_flow)
+    return jax.tree.structure(traced.shapes).unflatten(results), captured

@@ -1,0 +1,1 @@
+"""The fitted distribution, which needs neither the model nor its data."""
