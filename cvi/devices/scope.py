@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 
 import jax
 import scipy.linalg  # noqa: F401  It loads the BLAS that JAX calls.
 from threadpoolctl import ThreadpoolController
 
-controller = cache(ThreadpoolController)  # Finding the libraries takes a while.
+_libraries = ThreadpoolController()  # Found once, since that takes milliseconds.
 _limiting = threading.Lock()  # The limit is global, so one thread looks after it.
 
 
@@ -22,5 +21,5 @@ def working() -> Generator[None]:
     with ExitStack() as stack, jax.enable_x64(True):
         if _limiting.acquire(blocking=False):
             stack.callback(_limiting.release)
-            stack.enter_context(controller().limit(limits=1, user_api="blas"))
+            stack.enter_context(_libraries.limit(limits=1, user_api="blas"))
         yield

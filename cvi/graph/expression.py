@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -39,6 +39,11 @@ class Node:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def memo(self) -> dict[Hashable, Any]:
+        """What has been derived from the node, which lives as long as its graph."""
+        return {}
 
 
 @dataclass(eq=False, repr=False)

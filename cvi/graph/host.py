@@ -1,7 +1,6 @@
 """Compute nodes with NumPy where their equations are simple, so nothing is compiled."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -95,8 +94,10 @@ def compute(wanted: Sequence[Node], known: Mapping[Node, Any]) -> list[np.ndarra
     return [read(node) for node in wanted]
 
 
-@lru_cache(maxsize=32)
 def compiled(wanted: tuple[Node, ...], inputs: tuple[Node, ...]) -> Callable[..., Any]:
-    return jax.jit(
-        lambda *xs: evaluate(wanted, dict(zip(inputs, map(unpack, xs), strict=True)))
-    )
+    """A program from `inputs` to `wanted`, the same one at every call."""
+
+    def program(*arrays: Any) -> tuple[jax.Array, ...]:
+        return evaluate(wanted, dict(zip(inputs, map(unpack, arrays), strict=True)))
+
+    return wanted[0].memo.setdefault((compiled, wanted, inputs), jax.jit(program))

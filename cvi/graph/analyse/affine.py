@@ -2,7 +2,6 @@
 
 from enum import IntEnum
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
@@ -42,8 +41,6 @@ LINEAR_GIVEN = INDEXED_MOVEMENT | {
     "tridiagonal_solve": slice(0, 3),
 }
 
-_degrees: WeakKeyDictionary[Node, dict[frozenset[str], Degree]] = WeakKeyDictionary()
-
 
 def is_affine(node: Node, names: frozenset[str]) -> bool:
     """Tell whether a node is certainly affine in the named latents, taken together.
@@ -55,12 +52,12 @@ def is_affine(node: Node, names: frozenset[str]) -> bool:
     def degree(node: Node) -> Degree | None:
         if node.unknowns.isdisjoint(names):
             return FIXED
-        return _degrees.get(node, {}).get(names) if node.equation else AFFINE
+        return node.memo.get((Degree, names)) if node.equation else AFFINE
 
     for equation in ancestry_until([node], lambda node: degree(node) is not None):
         results = output_degrees(equation.source, list(map(degree, equation.inputs)))
         for output, result in zip(equation.outputs, results, strict=True):
-            _degrees.setdefault(output, {})[names] = result
+            output.memo[Degree, names] = result
     return degree(node) != GENERAL
 
 

@@ -1,7 +1,7 @@
 """Find where a graph indexes an array without saying what to do out of range."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +44,9 @@ def lookups(densities: Sites, others: Sites) -> Iterator[Lookup]:
 def within(e: Equation, users: Callable[[], Sites]) -> Iterator[Lookup]:
     yield from (Lookup(e, users, *axis) for axis in indexed_axes(e))
     if e.name in ("cond", "scan") and has_lookup(e):
-        results, carries = opened(e)
+        if opened not in (memo := e.outputs[0].memo):
+            memo[opened] = opened(e)
+        results, carries = memo[opened]
         for inner in ancestry(results, e.inputs):
             for x in within(inner, lambda: {next(iter(users())): results}):
                 if all(
@@ -58,7 +60,6 @@ def has_lookup(e: Equation) -> bool:
     return any(name.startswith(("gather", "scatter", *SLICES)) for name in names)
 
 
-@lru_cache(maxsize=32)
 def opened(e: Equation) -> tuple[list[Node], list[Node]]:
     """All branches, or all steps from the first carry; and copies of that carry."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import fetch, unpack
 from cvi.graph.analyse.cost import cost
 from cvi.graph.expression import Node, evaluate, splice
-from cvi.graph.model import Data, Model, Values
+from cvi.graph.model import Data, Model, Values, per_model
 from cvi.graph.read import sites
 from cvi.graph.read.fingerprint import structure
 from cvi.graph.read.precision import trace
@@ -74,7 +74,7 @@ class Audit:
 
     @cached_property
     def program(self) -> Callable[..., dict[str, Sums]]:
-        return compiled(Reference.of(self.traced), self.model)
+        return compile_sums(self.model, Reference.of(self.traced))
 
     def arguments(self, values: Values | None = None) -> tuple:
         """What `program` takes; zeros by default."""
@@ -147,8 +147,8 @@ class Reference:
         return cls((structure(closed.jaxpr, False), tree), inputs + captured, results)
 
 
-@lru_cache(maxsize=8)
-def compiled(reference: Reference, model: Model) -> Callable[..., dict[str, Sums]]:
+@per_model
+def compile_sums(model: Model, reference: Reference) -> Callable[..., dict[str, Sums]]:
     def sums(data: Data, captured: list, values: Values) -> dict[str, Sums]:
         inputs = [*map(unpack, data), *jax.tree.leaves(values), *captured]
         theirs = evaluate(

@@ -16,7 +16,8 @@ from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.supports import same_support
 
-POINTS = 16
+POINTS = 16  # Enough to tell a fault everywhere from one in a part of the space.
+COMPARED_POINTS = 4  # Several, since two densities may agree or fail at one by chance.
 CAUSES = {
     "nan value": "its observations contain NaN or infinity. Drop those rows, or mask "
     "them with obs_mask= or numpyro.handlers.mask",
@@ -56,19 +57,22 @@ def raised(model: Model, flags: dict[str, Any]) -> Iterator[tuple[str, str, str]
         yield from ((name, cause, parameter) for cause in CAUSES if flags[name][cause])
 
 
-def points(
-    model: Model, data: Data, function: Callable[[Data, dict], Any], count: int = 4
-) -> Iterator[Any]:
-    """Yield `function(data, values)` at fixed, scattered values of the unknowns."""
+def at_points(
+    model: Model, function: Callable[[Data, Values], Any]
+) -> Callable[[Data], Iterator[Any]]:
+    """Compile `function(data, values)` for fixed, scattered values of the unknowns."""
 
     @jax.jit
     def at(data: Data, free: Values, states: Values) -> Any:
         values, _ = model.constrain(free, data, with_params(model, data, states))
         return function(data, values)
 
-    rng = np.random.default_rng(0)
-    for _ in range(count):
-        yield fetch(at(data, *random_point(model, rng)))
+    def results(data: Data) -> Iterator[Any]:
+        rng = np.random.default_rng(0)
+        for _ in range(COMPARED_POINTS):
+            yield fetch(at(data, *random_point(model, rng)))
+
+    return results
 
 
 def with_params(model: Model, data: Data, values: Values) -> dict[str, Any]:

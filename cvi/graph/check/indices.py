@@ -10,9 +10,9 @@ import numpy as np
 
 from cvi.graph import host
 from cvi.graph.analyse.lookups import Lookup, lookups, variants
-from cvi.graph.check.diagnose import points
+from cvi.graph.check.diagnose import at_points
 from cvi.graph.expression import Equation, Node, ancestry, computes
-from cvi.graph.model import Data, Model
+from cvi.graph.model import Data, Model, Values
 
 INT32 = np.iinfo(np.int32)
 NEGATIVE = (
@@ -132,12 +132,12 @@ def affected_site(
     """The first site whose value changes with what indices out of range yield."""
     e, sites = lookup.equation, lookup.users()
 
-    def both(data: Data, values: dict) -> list:
-        values = values | states
+    def both(data: Data, values: Values) -> list:
+        values = {**values, **states}
         results = variants(e, model.evaluate(e.inputs, data, values, changes))
         return [model.evaluate(sites, data, values, {e.outputs[0]: x}) for x in results]
 
-    for a, b in points(model, data, both):
+    for a, b in at_points(model, both)(data):
         for name in sites:
             pairs = zip(*map(jax.tree.leaves, (a[name], b[name])), strict=True)
             if not all(np.allclose(x, y, rtol=1e-12, atol=0) for x, y in pairs):

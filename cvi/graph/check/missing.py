@@ -1,7 +1,8 @@
 """Keep NaN in masked rows away from gradients, where 0 · NaN would spread it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,9 +11,9 @@ import numpy as np
 
 from cvi.devices.sharded import is_sharded
 from cvi.graph import host
-from cvi.graph.check.diagnose import CAUSES, points
+from cvi.graph.check.diagnose import CAUSES, at_points
 from cvi.graph.expression import Node, ancestry, apply, derive
-from cvi.graph.model import Data, Factor, Model
+from cvi.graph.model import Data, Factor, Model, per_model
 
 FIELDS = ("log_prob", "weight", "value", "parameters", "terms", "in_support")
 
@@ -48,7 +49,8 @@ def has_nan(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating) and bool(np.isnan(np.asarray(x)).any())
 
 
-def fill(model: Model, places: Sequence[int]) -> Model:
+@per_model
+def fill(model: Model, places: tuple[int, ...]) -> Model:
     """Read NaN as one at some places in the frontier.
 
     Masks derived from the data, and deterministic sites, still see the NaN.
@@ -69,16 +71,21 @@ def one_for_nan(x: Any) -> Any:
     return jnp.where(x != x, 1, x)
 
 
-def is_faithful(model: Model, filled: Model, data: Data) -> bool:
-    """Whether filling leaves each row's density alone; refuse NaN that reaches one."""
+@per_model
+def comparison(model: Model, filled: Model) -> Callable[[Data], Iterator[dict]]:
+    """The rows of each factor that filling changes, before and after."""
     pairs = {
         name: (factor.log_prob, filled.factors[name].log_prob)
         for name, factor in model.factors.items()
         if factor.log_prob is not filled.factors[name].log_prob
     }
-    found = list(points(model, data, lambda *given: model.evaluate(pairs, *given)))
-    faithful = True
-    for name in pairs:
+    return at_points(model, partial(model.evaluate, pairs))
+
+
+def is_faithful(model: Model, filled: Model, data: Data) -> bool:
+    """Whether filling leaves each row's density alone; refuse NaN that reaches one."""
+    found, faithful = list(comparison(model, filled)(data)), True
+    for name in filter(found[0].__contains__, model.factors):
         before, after = np.swapaxes([point[name] for point in found], 0, 1)
         reached = np.isnan(before).all(axis=0) & ~np.isnan(after).all(axis=0)
         if reached.any():

@@ -38,8 +38,7 @@ def screen(reading: Reading) -> Reading:
     warn_of_loops(model)
     check_values(model, views)
     if places := missing.gaps(model, views):
-        # The filled graph shares nodes with this one, so its key keeps this one alive.
-        filled = built((model, places), lambda: missing.fill(model, places))
+        filled = missing.fill(model, places)
         if missing.is_faithful(model, filled, views):
             key, model = (key, places), filled
     check_indices(

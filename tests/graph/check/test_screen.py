@@ -1,7 +1,9 @@
 """Invalid constants and labels are refused before anything is fitted."""
 
 import warnings
+from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -216,3 +218,28 @@ def test_a_python_loop_of_sites_is_pointed_to_a_plate():
 
     with pytest.warns(UserWarning, match=r"40 Normal sites, from 'x0'.*numpyro\.plate"):
         screened(model)
+
+
+def test_a_model_that_is_screened_again_compiles_nothing(caplog):
+    def model(label, x, y):
+        u = numpyro.sample("u", dist.Normal().expand([4]))
+        _, level = jax.lax.scan(lambda c, i: (c * u[i], c), 1.0, label)
+        fn = dist.Normal(level * x, 2 + jnp.tanh(y)).mask(~jnp.isnan(x))
+        numpyro.sample("y", fn, obs=y)
+
+    def compiles(y):
+        caplog.clear()
+        with jax.log_compiles():
+            filled = screen(
+                replace(read(model, (LABELS, x, y), {}), build=lambda: graph)
+            )
+        return filled.build(), any(
+            "Compiling" in r.getMessage() for r in caplog.records
+        )
+
+    x = np.where(LABELS == 1, np.nan, Y)
+    graph = read(model, (LABELS, x, Y), {}).build()
+    filled, compiled = compiles(Y)
+    assert compiled
+    assert filled is not graph
+    assert compiles(Y + 1) == (filled, False)
