@@ -230,8 +230,13 @@ def read(path: str | os.PathLike, custom: Iterable[Any]) -> dict[str, Any]:
             f"{os.fspath(path)!r} has format version {header['version']}, and this "
             f"release reads up to {VERSION}. Upgrade numpyro-cvi."
         )
-    kinds = [x if isinstance(x, type) else type(x) for x in custom]
-    types = TYPES | {CUSTOM + kind.__name__: kind for kind in kinds}
+    types = dict(TYPES)
+    for kind in {x if isinstance(x, type) else type(x) for x in custom} - set(TAGS):
+        if types.setdefault(CUSTOM + kind.__name__, kind) is not kind:
+            raise ValueError(
+                f"families= has two families called {kind.__name__}, and a saved fit "
+                "knows a family by its name."
+            )
     try:
         return {name: decode(x, arrays, types) for name, x in header["fit"].items()}
     except (KeyError, TypeError) as error:
