@@ -1,12 +1,10 @@
 """Importance sampling in noise space, from a standard normal with long whiskers."""
 
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpyro.infer.importance import _psis_khat
-from scipy.special import gammaln, logsumexp, ndtri
+from scipy.special import gammaln, logsumexp, ndtri, softmax
 
 from cvi.correct.space import Points, Space, Watch, join, log_normal
 
@@ -61,10 +59,34 @@ class Weights:
             return np.inf
         if self.values.max() * np.isfinite(self.logs).sum() < EVEN:
             top = np.sort(self.logs[np.isfinite(self.logs)])
-            top = top[-1 - int(min(len(top) / 5, 3 * len(top) ** 0.5)) :]
+            top = top[-1 - int(tail_length(len(top))) :]
             return float(np.mean(top - top[0]))
-        with warnings.catch_warnings(action="ignore"):  # An infinite k says as much.
-            return float(_psis_khat(self.logs))
+        logs = np.sort(self.logs - self.logs.max())
+        cutoff = logs[-1 - int(np.ceil(tail_length(len(logs))))]
+        cutoff = max(cutoff, np.log(np.finfo(float).tiny))
+        return pareto_shape(np.exp(logs[logs > cutoff]) - np.exp(cutoff))
+
+
+def tail_length(count: int) -> float:
+    """How many of so many weights are their tail (Vehtari et al., 2024)."""
+    return min(count / 5, 3 * count**0.5)
+
+
+@np.errstate(all="ignore")
+def pareto_shape(excess: np.ndarray) -> float:
+    """Fit a generalised Pareto to sorted excesses (Zhang and Stephens, 2009).
+
+    The constants and the shrinkage towards ½ are those of ArviZ's PSIS, whose import
+    would add a second to every first fit.
+    """
+    if (n := len(excess)) < 5:
+        return np.inf
+    m, quartile = 30 + int(n**0.5), excess[int(n / 4 + 0.5) - 1]
+    # A grid of b = −k / σ, on which the likelihood's best k has a closed form.
+    b = 1 / excess[-1] + (1 - np.sqrt(m / (np.arange(m) + 0.5))) / (3 * quartile)
+    k = np.log1p(-np.outer(b, excess)).mean(axis=1)
+    mean_b = softmax(n * (np.log(-b / k) - k - 1)) @ b
+    return float((np.log1p(-mean_b * excess).sum() + 10 * 0.5) / (n + 10))
 
 
 def shared_ess(a: Weights, b: Weights) -> float:

@@ -1,3 +1,4 @@
+import arviz
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,9 +12,29 @@ from tests.correct.spaces import log_gamma, space_of, weighed
 
 @pytest.mark.parametrize("k", [0.5, 0.9])
 def test_pareto_k_recovers_a_known_tail(k):
-    """Also the test of NumPyro's private `_psis_khat`."""
     weights = stats.genpareto(k).ppf((np.arange(20_000) + 0.5) / 20_000)
     assert Weights(np.log(weights)).pareto_k == pytest.approx(k, abs=0.05)
+
+
+def arviz_k(logs):
+    if arviz.__version__.startswith("0."):
+        return float(arviz.psislw(logs.copy())[1])
+    from arviz_stats.base import array_stats
+
+    return float(array_stats.psislw(-logs)[1])  # It takes log likelihoods.
+
+
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:arviz")
+@pytest.mark.parametrize("count", [100, 4096, 40_000])
+@pytest.mark.parametrize("sd", [1, 3, 10])
+def test_pareto_k_is_that_of_arviz(count, sd):
+    """These counts have tails of whole length, which ArviZ 0 and 1 round apart."""
+    logs = np.random.default_rng(count).normal(0, sd, count)
+    assert Weights(logs).pareto_k == pytest.approx(arviz_k(logs), rel=1e-9)
+
+
+def test_a_few_weights_that_hold_everything_have_an_infinite_k():
+    assert Weights(np.r_[np.arange(4.0), np.full(96, -1e4)]).pareto_k == np.inf
 
 
 def test_even_weights_have_no_tail_whatever_their_last_digits():
