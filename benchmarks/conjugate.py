@@ -23,10 +23,11 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import BayesianGaussianMixture
 
 import cvi
-from cvi.engine.run import Climb, Search
-from cvi.engine.step import init
+from cvi.engine.climb import Climb
+from cvi.engine.search import Search
 from cvi.graph.read.reader import read
 from cvi.infer.program import prepare
+from cvi.plan.choose import Choices
 from models import factorisation, mixture
 
 LEARNING_RATES = (0.1, 0.01, 0.001)
@@ -41,11 +42,11 @@ clock: Callable[[], float] = time.perf_counter
 
 def sweeper(model: Callable, args: tuple, families: Mapping) -> tuple[Callable, Climb]:
     """One start of `CVI.run`, and the function that takes its next step."""
-    program, inputs = prepare(read(model, args, {}), families, None)
+    program, inputs = prepare(read(model, args, {}), Choices.of(families, None))
     inputs, rng = jax.device_put(inputs), np.random.default_rng(0)
-    search = Search(program.blocks, program.step, inputs, rng, 1, 1.0, False, print)
-    q = {block.name: block.start(inputs, rng, 0) for block in program.blocks}
-    return search.advance, Climb(init(program.blocks, q))
+    engine = program.engine
+    search = Search(engine.blocks, engine, program.one_pass, inputs, rng, 1, 1.0, False)
+    return search.advance, Climb(engine.begin(search.start(0)))
 
 
 def seconds(function: Callable[[], Any]) -> float:

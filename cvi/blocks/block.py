@@ -2,15 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.graph.model import Data
+from cvi.graph.model import Data, Values
 
-Q = Mapping[str, Any]  # Each block's parameters, by block name.
+# Pytrees of arrays, whose structure each kind of block chooses.
+Held = Any  # A block's distribution, in the form that q stores.
+Eta = Any  # The same as a natural parameter, which is what the update blends.
+Noise = Any  # The random numbers of one estimate.
+
+Q = Mapping[str, Held]  # By block name.
 PARAMS = "params"  # The entry of q that holds the model's `param` sites.
 
 
@@ -21,27 +27,41 @@ class Inputs(NamedTuple):
     layout: Mapping[str, Any]  # What blocks derived from the data, by block name.
 
 
+class Messages(NamedTuple):
+    """What the factors send to a block."""
+
+    total: Eta  # Their sum, which a full step makes the block's natural parameter.
+    frame: Any = ()  # The coordinates of that sum, if the block has no fixed ones.
+    reach: Array | float = 1.0  # The longest step that each member can take.
+
+
 class Estimate(NamedTuple):
     """The ELBO and its natural gradient, as one block sees them."""
 
     objective: Array  # The terms of the ELBO that involve the block.
     share: Array  # See `Block.share`.
-    direction: Any  # η_target − η, in whatever form `Block.move` takes.
-    distance: Array  # Half the squared Fisher norm of `direction`.
+    messages: Messages
+    distance: Array  # Half the squared Fisher norm of a full step.
 
 
 class Draw(NamedTuple):
     """One draw from some blocks of q."""
 
-    free: Mapping[str, Array]  # Latents that are modelled in unconstrained space.
-    values: Mapping[str, Array]  # Latents that are modelled as they are.
-    log_q: Array | float
+    free: Values = MappingProxyType({})  # Latents in unconstrained space.
+    values: Values = MappingProxyType({})  # Latents as they are.
+    log_q: Array | float = 0.0
+
+    def join(self, other: "Draw") -> "Draw":
+        free, values = {**self.free, **other.free}, {**self.values, **other.values}
+        return Draw(free, values, self.log_q + other.log_q)
 
 
 class Block(ABC):
-    """One factor of q, with the means to find its messages."""
+    """One exponential family in q, with the means to find its messages."""
 
     name: str
+    sites: tuple[str, ...] = ()  # The model's latents that it holds.
+    given: tuple[str, ...] = ()  # The blocks that it is conditional on.
     guarded: bool = True  # False if a full step can never lower the ELBO.
     stochastic: bool = False  # Whether messages carry Monte Carlo noise.
     tolerance: float = 1e-4  # The error in KL at which the block has converged.
@@ -49,43 +69,47 @@ class Block(ABC):
     tells_starts_apart: bool = True  # Whether `separation` is worth its arguments.
 
     @abstractmethod
-    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Any:
-        """Choose the starting parameters on the host, as floating-point arrays."""
+    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Held:
+        """Choose where to start, on the host, as floating-point arrays."""
 
-    def draw(self, key: Array, averaging: Array) -> Any:
+    def noise(self, key: Array, averaging: Array) -> Noise:
         """Draw the random numbers that every trial within one step shares."""
         return None
 
     @abstractmethod
-    def estimate(self, inputs: Inputs, q: Q, noise: Any) -> Estimate:
+    def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
         """Sum the messages to this block."""
 
-    @abstractmethod
-    def share(self, inputs: Inputs, q: Q, noise: Any) -> Array:
+    def share(self, inputs: Inputs, q: Q, noise: Noise) -> Array:
         """This block's entropy, plus each factor that no later block touches.
 
         The shares, each taken after its block's update, sum to the ELBO.
         """
+        return self.estimate(inputs, q, noise).share
 
-    @abstractmethod
-    def move(self, eta: Any, direction: Any, rate: Array) -> Any:
-        """Return (1 − ρ) η + ρ η_target."""
+    def natural(self, held: Held) -> Eta:
+        """η, in the coordinates of the messages."""
+        return held
 
-    def kl(self, eta: Any, other: Any) -> Array:
-        """Return KL(eta ‖ other); not finite if `eta` is outside the domain.
+    def hold(self, held: Held, frame: Any, eta: Eta) -> Held:
+        """The inverse of `natural`, for an η in the coordinates that `held` set."""
+        return eta
+
+    def kl(self, held: Held, other: Held) -> Array:
+        """Return KL(held ‖ other); not finite if `held` is outside the domain.
 
         A deterministic block may keep this default, and go without a trust region.
         """
         return jnp.zeros(())
 
-    @abstractmethod
+    def step_kl(self, held: Held, frame: Any, eta: Eta) -> Array:
+        """Return the KL of a step to η, by a cheaper way if the block has one."""
+        return self.kl(self.hold(held, frame, eta), held)
+
     def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
-        """Draw this block's latents; a conditional block reads `earlier` ones."""
+        """Draw this block's latents; `earlier` has those of the blocks `given`."""
+        return Draw()
 
-    def step_kl(self, eta: Any, direction: Any, rate: Array) -> Array:
-        """Return the KL of a step, by a cheaper way if the block has one."""
-        return self.kl(self.move(eta, direction, rate), eta)
-
-    def separation(self, eta: Any, other: Any) -> float:
+    def separation(self, held: Held, other: Held) -> float:
         """Say, on the host, how many sds apart two fits put the same latents."""
         return 0.0

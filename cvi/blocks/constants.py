@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.blocks.block import PARAMS, Block, Estimate, Inputs, Messages, Q
 from cvi.graph.model import Factor, Model
 
 
@@ -23,15 +22,6 @@ class Constants(Block):
         return ()
 
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
-        share = self.share(inputs, q, noise)
-        return Estimate(share, share, (), jnp.zeros(()))
-
-    def share(self, inputs: Inputs, q: Q, noise: None) -> Array:
         density = self.model.log_density(self.factors, inputs.data, q.get(PARAMS, {}))
-        return jnp.asarray(density, float)
-
-    def move(self, eta: tuple, direction: tuple, rate: Array) -> tuple:
-        return eta
-
-    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
-        return Draw({}, {}, 0.0)
+        share = jnp.asarray(density, float)
+        return Estimate(share, share, Messages(()), jnp.zeros(()))

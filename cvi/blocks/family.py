@@ -7,26 +7,34 @@ in η instead, as for draws and quadrature nodes, the inverse Fisher matrix conv
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Q
 from cvi.blocks.starts import Starter
 from cvi.devices.batching import batch_size, batched
-from cvi.graph.analyse.cost import cost
+from cvi.graph.analyse.cost import Cost, cost
 from cvi.graph.analyse.rewrite import split
 from cvi.graph.model import Values
 from cvi.messages.beliefs import Belief, Form
 from cvi.messages.draws import paired_draws
 from cvi.messages.expected import Expected, Parameters, in_batches
 
-BUDGET = 3e6  # The work to spend on the draws of one estimate.
-FEWEST_DRAWS, MOST_DRAWS = 4, 64
+BUDGET = 3e6  # The work to spend on the draws of one estimate: a few milliseconds.
+FEWEST_DRAWS, MOST_DRAWS = 4, 64  # Averaging over steps does the rest.
 MARGIN = 4 / 3  # A step this many times as long must still be in the domain.
+
+
+class Integrand(NamedTuple):
+    """Terms of the ELBO that only draws reach."""
+
+    draw: Callable[[Array, int], Values]  # So many pairs of values, by latent.
+    at: Callable[[Values], Array]  # Each term, at one of them.
+    cost: Cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +42,20 @@ class FamilyBlock(Block):
     name: str
     latent: str
     form: Form
-    sites: Mapping[str, tuple[int, ...]]  # Those that the latent holds unconstrained.
+    free: Mapping[
+        str, tuple[int, ...]
+    ]  # The sites that the latent holds unconstrained.
     terms: tuple[Expected, ...]  # Of the ELBO, that involve the latent.
     owned: tuple[Expected, ...]  # Those that no later block touches.
     blocks: Mapping[str, str]  # The name of each latent's block.
     starter: Starter
     noisy: bool  # Whether any block of the plan is stochastic.
+
+    creeps = True  # Whether it is in a mean field, which momentum speeds up.
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return tuple(self.free) or (self.latent,)
 
     @cached_property
     def conjugate(self) -> bool:
@@ -66,7 +82,7 @@ class FamilyBlock(Block):
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Any:
         return self.starter(inputs.data, rng, attempt)
 
-    def draw(self, key: Array, averaging: Array) -> Array | None:
+    def noise(self, key: Array, averaging: Array) -> Array | None:
         return key if self.stochastic else None
 
     def parameters(self, q: Q, terms: Sequence[Expected]) -> Parameters:
@@ -93,34 +109,54 @@ class FamilyBlock(Block):
 
         exact = [term for term in self.terms if not term.sampled]
         drawn = [term for term in self.terms if term.sampled]
-        values, direction = jnp.zeros(0), -eta
+        values, total = jnp.zeros(0), jnp.zeros_like(eta)
         if exact:
             values, target = message(lambda x: totals(exact, inputs, given, x))
-            direction += target
+            total += target
         control = 0.0
         if drawn:
             means, target = message(
-                lambda x: self.average(drawn, inputs, given, x, noise, direction)
+                lambda x: self.average(drawn, inputs, q, x, noise, total - eta)
             )
             values, control = jnp.concatenate([values, means[:-1]]), means[-1]
-            direction += target
+            total += target
         entropy = family.entropy(eta).sum()
         objective = values.sum() + control + entropy
         mine = np.array([term in self.owned for term in exact + drawn], bool)
         whole = all(term in self.owned for term in drawn)
         share = values[np.flatnonzero(mine)].sum() + entropy + whole * control
-        distance = self.distance(eta, m, direction) + (
-            0 * objective if self.guarded else 0
+        distance = self.distance(eta, m, total - eta)
+        distance += 0 * objective if self.guarded else 0
+        messages = Messages(total, reach=self.reach(eta, total - eta))
+        return Estimate(objective, share, messages, distance)
+
+    def integrand(
+        self, terms: Sequence[Expected], inputs: Inputs, q: Q, parameters: Parameters
+    ) -> Integrand:
+        forms = {name: term.forms[name] for term in terms for name in term.sampled}
+        work, width = cost([term.factor.log_prob for term in terms])
+        work *= max(
+            np.prod([term.forms[s.name].num_points for s in term.summed])
+            for term in terms
         )
-        return Estimate(
-            objective, share, (direction, self.reach(eta, direction)), distance
-        )
+
+        def draw(key: Array, pairs: int) -> Values:
+            keys = jax.random.split(key, len(forms))
+            return {
+                name: draw_pairs(form, keys[i], parameters[name][0], pairs)
+                for i, (name, form) in enumerate(forms.items())
+            }
+
+        def at(drawn: Values) -> Array:
+            return totals(terms, inputs, {**q.get(PARAMS, {}), **drawn}, parameters)
+
+        return Integrand(draw, at, Cost(work, width))
 
     def average(
         self,
         terms: Sequence[Expected],
         inputs: Inputs,
-        given: Values,
+        q: Q,
         parameters: Parameters,
         key: Array,
         residual: Array | None = None,
@@ -130,46 +166,29 @@ class FamilyBlock(Block):
         `residual` is the exact messages less η. With it, the correction cancels the
         part of the noise that is linear in the statistics: all of it, at an exact fit.
         """
-        forms = {name: term.forms[name] for term in terms for name in term.sampled}
-        work, width = cost([term.factor.log_prob for term in terms])
-        work *= max(
-            np.prod([term.forms[s.name].num_points for s in term.summed])
-            for term in terms
-        )
-        corrected = residual is not None and self.latent in forms
+        draw, at, (work, width) = self.integrand(terms, inputs, q, parameters)
+        corrected = residual is not None and self.sampled
         if corrected and self.form.discrete:
             work *= np.prod(self.form.eta_shape)
         pairs = int(np.clip(BUDGET / work, FEWEST_DRAWS, MOST_DRAWS) / 2)
-        keys = jax.random.split(key, len(forms))
-        draws = {
-            name: jax.vmap(form.typed)(
-                paired_draws(form.family, keys[i], parameters[name][0], pairs)
-            )
-            for i, (name, form) in enumerate(forms.items())
-        }
 
-        def at(draw: Values) -> Array:
-            def function(own: Values) -> Array:
-                return totals(terms, inputs, {**given, **draw, **own}, parameters)
-
+        def one(drawn: Values) -> Array:
             correction = jnp.zeros(())
             if corrected:
-                correction = self.correction(
-                    function, draw[self.latent], parameters, residual, width
-                )
-            return jnp.append(function({}), correction)
+                correction = self.correction(at, drawn, parameters, residual, width)
+            return jnp.append(at(drawn), correction)
 
-        return in_batches(at, draws, width).mean(0)
+        return in_batches(one, draw(key, pairs), width).mean(0)
 
     def correction(
         self,
-        function: Callable,
-        draw: Array,
+        function: Callable[[Values], Array],
+        drawn: Values,
         parameters: Parameters,
         residual: Any,
         width: int,
     ) -> Array:
-        eta, m = parameters[self.latent]
+        (eta, m), draw = parameters[self.latent], drawn[self.latent]
         if not self.form.discrete:
             return jnp.sum(
                 residual * (self.form.family.statistics(self.form.unplace(draw)) - m)
@@ -185,7 +204,7 @@ class FamilyBlock(Block):
                 .set((index % states).astype(draw.dtype))
             )
             return lax.stop_gradient(
-                function({self.latent: value.reshape(draw.shape)}).sum()
+                function({**drawn, self.latent: value.reshape(draw.shape)}).sum()
             )
 
         table = batched(
@@ -226,26 +245,24 @@ class FamilyBlock(Block):
         if exact := [term for term in self.owned if not term.sampled]:
             total += totals(exact, inputs, given, parameters).sum()
         if drawn := [term for term in self.owned if term.sampled]:
-            total += self.average(drawn, inputs, given, parameters, noise).sum()
+            total += self.average(drawn, inputs, q, parameters, noise).sum()
         return total
 
-    def move(self, eta: Array, direction: tuple[Array, Array], rate: Array) -> Array:
-        change, reach = direction
-        return eta + jnp.minimum(rate, reach).astype(eta.dtype) * change
-
-    def kl(self, eta: Array, other: Array) -> Array:
+    def kl(self, held: Array, other: Array) -> Array:
         family = self.form.family
-        return jnp.where(family.contains(eta), family.kl(eta, other), jnp.inf).sum()
+        return jnp.where(family.contains(held), family.kl(held, other), jnp.inf).sum()
 
     def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
         x = self.form.typed(self.form.family.sample(key, q[self.name]))
         log_q = self.form.log_density(q[self.name], x).sum()
-        if self.sites:
-            return Draw(split(x, self.sites), {}, log_q)
-        return Draw({}, {self.latent: x}, log_q)
+        return self.as_draw(x)._replace(log_q=log_q)
 
-    def separation(self, eta: Any, other: Any) -> float:
-        return float(self.largest_gap(eta, other))
+    def as_draw(self, x: Array) -> Draw:
+        """A value of the latent as the model's sites."""
+        return Draw(split(x, self.free)) if self.free else Draw({}, {self.latent: x})
+
+    def separation(self, held: Array, other: Array) -> float:
+        return float(self.largest_gap(held, other))
 
     @cached_property
     def largest_gap(self) -> Callable[[Array, Array], Array]:
@@ -254,6 +271,11 @@ class FamilyBlock(Block):
             return jnp.sqrt(jnp.abs(jnp.sum((eta - other) * (m[0] - m[1]), -1)).max())
 
         return jax.jit(gap)
+
+
+def draw_pairs(form: Form, key: Array, eta: Array, pairs: int) -> Array:
+    """Antithetic values of a latent, along a new first axis."""
+    return jax.vmap(form.typed)(paired_draws(form.family, key, eta, pairs))
 
 
 def totals(

@@ -6,7 +6,9 @@ coordinates: the precision moves to I − ρ R, and the mean by ρ (I − ρ R)�
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +17,12 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from cvi.blocks.block import Block, Estimate, Inputs, Q
+from cvi.blocks.block import Block, Estimate, Inputs, Messages, Q
 from cvi.devices.batching import batched
+from cvi.graph.model import Values
 
-MAX_GROWTH = 4.0  # Of any variance, in one step.
-FIRST_SCALE = 0.1
+MAX_GROWTH = 4.0  # Of any variance, in one step; with more, hierarchies can run away.
+FIRST_SCALE = 0.1  # Small, so that the first draws stay where the density is finite.
 SPREADS = (0.2, 2.0, 2.0, 2.0, 4.0, 2.0, 6.0, 2.0)  # Of the means of successive starts.
 WALL = 10.0  # The nats by which a draw without a density trails the worst other draw.
 
@@ -29,19 +32,32 @@ class Gaussian(NamedTuple):
     root: Any  # L, any square root of the covariance.
     log_det: Any  # Of L.
 
+    @classmethod
+    def around(cls, mean: np.ndarray, scale: float) -> "Gaussian":
+        size = len(mean)
+        return cls(mean, scale * np.eye(size), np.array(size * np.log(scale)))
+
     def entropy(self) -> Array:
         return self.log_det + self.mean.size * np.log(2 * np.pi * np.e).item() / 2
 
 
-class Direction(NamedTuple):
-    """g and R, in the eigenbasis of R."""
+class Frames(NamedTuple):
+    """The noise of one estimate."""
 
-    basis: Array
-    gradient: Array
-    curvature: Array
+    points: Array  # Standard normal, by row.
+    key: Array  # For the other blocks that the density reads.
 
-    def precision(self, rate: Array) -> Array:
-        return jnp.maximum(1 - rate * self.curvature, 1 / MAX_GROWTH)
+
+class Whitened(NamedTuple):
+    """A natural parameter in coordinates that whiten q and make R diagonal."""
+
+    shift: Array
+    precision: Array
+
+    def moments(self) -> tuple[Array, Array]:
+        """The mean and the precision, once the growth of each variance is capped."""
+        precision = jnp.maximum(self.precision, 1 / MAX_GROWTH)
+        return self.shift / precision, precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +69,12 @@ class GaussianBlock(Block):
     stochastic = True
 
     @abstractmethod
-    def log_density(self, inputs: Inputs, q: Q, z: Array) -> Array:
-        """The log density that the block is fitted to."""
+    def log_density(self, inputs: Inputs, q: Q, z: Array, others: Values) -> Array:
+        """The log density that the block is fitted to, at one draw of `others`."""
+
+    def others(self, q: Q, key: Array, pairs: int) -> Values:
+        """Draw the latents of other blocks that the density reads, 2 · pairs times."""
+        return {}
 
     @property
     def tolerance(self) -> float:
@@ -62,10 +82,9 @@ class GaussianBlock(Block):
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
         mean = rng.uniform(-1, 1, self.size) * SPREADS[attempt % len(SPREADS)]
-        log_det = np.array(self.size * np.log(FIRST_SCALE))
-        return Gaussian(mean, FIRST_SCALE * np.eye(self.size), log_det)
+        return Gaussian.around(mean, FIRST_SCALE)
 
-    def draw(self, key: Array, averaging: Array) -> Array:
+    def noise(self, key: Array, averaging: Array) -> Frames:
         """Antithetic draws along random orthogonal axes.
 
         At the fixed radius √d they hit a Gaussian target in one step but are biased on
@@ -76,57 +95,63 @@ class GaussianBlock(Block):
         axes = jnp.linalg.qr(normal)[0].mT if size > 1 else jnp.ones_like(normal)
         radii = jnp.where(averaging, jnp.linalg.norm(normal, axis=1), size**0.5)
         half = (radii[..., None] * axes).reshape(-1, size)
-        return jnp.concatenate([half, -half])
+        return Frames(jnp.concatenate([half, -half]), key)
 
-    def estimate(self, inputs: Inputs, q: Q, noise: Array) -> Estimate:
-        gaussian = q[self.name]
-        density = jax.value_and_grad(lambda z: self.log_density(inputs, q, z))
+    def at_draws(self, function: Callable, q: Q, frames: Frames) -> Any:
+        gaussian, (noise, key) = q[self.name], frames
         draws = gaussian.mean + noise @ gaussian.root.T
-        values, gradients = batched(density, draws, self.batch)
-        residuals = gradients @ gaussian.root + noise
+        others = self.others(q, key, len(noise) // 2)
+        return batched(lambda x: function(*x), (draws, others), self.batch)
+
+    def estimate(self, inputs: Inputs, q: Q, noise: Frames) -> Estimate:
+        density = jax.value_and_grad(partial(self.log_density, inputs, q))
+        values, gradients = self.at_draws(density, q, noise)
+        gaussian, points = q[self.name], noise.points
+        residuals = gradients @ gaussian.root + points
         finite = jnp.isfinite(values)
         # A draw without a density pushes q back towards its centre.
-        residuals = jnp.where(finite[:, None], residuals, -noise)
+        residuals = jnp.where(finite[:, None], residuals, -points)
         worst = jnp.min(jnp.where(finite, values, jnp.inf))
-        elbo = self.elbo(gaussian, noise, jnp.where(finite, values, worst - WALL))
-        curvature, basis = jnp.linalg.eigh(residuals.T @ noise / len(noise))
+        elbo = self.elbo(gaussian, points, jnp.where(finite, values, worst - WALL))
+        curvature, basis = jnp.linalg.eigh(residuals.T @ points / len(points))
         gradient = residuals.mean(axis=0) @ basis
         distance = gradient @ gradient / 2 + curvature @ curvature / 4
         distance = jnp.where(finite.any(), distance, jnp.nan)
-        return Estimate(elbo, elbo, Direction(basis, gradient, curvature), distance)
+        messages = Messages(Whitened(gradient, 1 - curvature), basis)
+        return Estimate(elbo, elbo, messages, distance)
 
-    def share(self, inputs: Inputs, q: Q, noise: Array) -> Array:
-        gaussian = q[self.name]
-        draws = gaussian.mean + noise @ gaussian.root.T
-        values = batched(lambda z: self.log_density(inputs, q, z), draws, self.batch)
-        return self.elbo(gaussian, noise, values)
+    def share(self, inputs: Inputs, q: Q, noise: Frames) -> Array:
+        values = self.at_draws(partial(self.log_density, inputs, q), q, noise)
+        return self.elbo(q[self.name], noise.points, values)
 
     def elbo(self, gaussian: Gaussian, noise: Array, values: Array) -> Array:
         """The mean of log p − log q, which has no variance at an exact fit."""
         excess = (jnp.sum(noise**2) / len(noise) - self.size) / 2
         return values.mean() + gaussian.entropy() + excess
 
-    def move(self, eta: Gaussian, direction: Direction, rate: Array) -> Gaussian:
-        precision, axes = direction.precision(rate), eta.root @ direction.basis
+    def natural(self, held: Gaussian) -> Whitened:
+        return Whitened(jnp.zeros_like(held.mean), jnp.ones_like(held.mean))
+
+    def hold(self, held: Gaussian, frame: Array, eta: Whitened) -> Gaussian:
+        (mean, precision), axes = eta.moments(), held.root @ frame
         return Gaussian(
-            eta.mean + axes @ (rate * direction.gradient / precision),
-            (axes * lax.rsqrt(precision)) @ direction.basis.T,
-            eta.log_det - jnp.log(precision).sum() / 2,
+            held.mean + axes @ mean,
+            (axes * lax.rsqrt(precision)) @ frame.T,
+            held.log_det - jnp.log(precision).sum() / 2,
         )
 
-    def step_kl(self, eta: Gaussian, direction: Direction, rate: Array) -> Array:
-        precision = direction.precision(rate)
-        shift = rate * direction.gradient / precision
-        return jnp.sum(shift**2 + 1 / precision - 1 + jnp.log(precision)) / 2
+    def step_kl(self, held: Gaussian, frame: Array, eta: Whitened) -> Array:
+        mean, precision = eta.moments()
+        return jnp.sum(mean**2 + 1 / precision - 1 + jnp.log(precision)) / 2
 
-    def kl(self, eta: Gaussian, other: Gaussian) -> Array:
-        both = jnp.column_stack([eta.root, eta.mean - other.mean])
+    def kl(self, held: Gaussian, other: Gaussian) -> Array:
+        both = jnp.column_stack([held.root, held.mean - other.mean])
         upper = jnp.linalg.qr(other.root.T, mode="r")
         spread = jnp.sum(solve_triangular(upper, both, trans="T") ** 2)
-        return (spread - self.size) / 2 + other.log_det - eta.log_det
+        return (spread - self.size) / 2 + other.log_det - held.log_det
 
-    def separation(self, eta: Gaussian, other: Gaussian) -> float:
+    def separation(self, held: Gaussian, other: Gaussian) -> float:
         """In the narrower one's sds, so that a spike differs from a slab around it."""
-        sds = np.sort([np.linalg.norm(g.root, axis=1) for g in (eta, other)], axis=0)
-        gaps = np.hypot(np.subtract(eta.mean, other.mean), (sds[1] - sds[0]) / 2)
+        sds = np.sort([np.linalg.norm(g.root, axis=1) for g in (held, other)], axis=0)
+        gaps = np.hypot(np.subtract(held.mean, other.mean), (sds[1] - sds[0]) / 2)
         return float(np.max(gaps / sds[0]))

@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 from cvi.graph.model import Model
 from cvi.messages.quadrature import Pseudo
 
-Form = tuple[tuple[str, str], Callable[[Any, Any], tuple[Any, Any]]]
+RoughMoments = tuple[tuple[str, str], Callable[[Any, Any], tuple[Any, Any]]]
 
 
 def log(x: Any) -> Any:
@@ -24,8 +24,8 @@ def log(x: Any) -> Any:
 
 # Two parameters of each prior, and from them a rough location and variance of its
 # unconstrained value.
-LOCATION_SCALE: Form = (("loc", "scale"), lambda loc, scale: (loc, scale**2))
-FORMS: dict[type, Form] = {
+LOCATION_SCALE: RoughMoments = (("loc", "scale"), lambda loc, scale: (loc, scale**2))
+ROUGH_MOMENTS: dict[type, RoughMoments] = {
     dist.Cauchy: LOCATION_SCALE,
     dist.Gumbel: LOCATION_SCALE,
     dist.Laplace: LOCATION_SCALE,
@@ -53,7 +53,7 @@ def find_effects(model: Model, outer: Sequence[str]) -> tuple[str, ...]:
     found = []
     for index, name in enumerate(outer):
         factor = model.factors[name]
-        keys = FORMS[factor.kind][0] if factor.kind in FORMS else ()
+        keys = ROUGH_MOMENTS[factor.kind][0] if factor.kind in ROUGH_MOMENTS else ()
         if not keys or not all(key in factor.terms for key in keys):
             continue
         first, second = (
@@ -70,5 +70,5 @@ def prior_moments(
     model: Model, name: str, data: Any, values: Mapping
 ) -> tuple[Any, Any]:
     factor = model.factors[name]
-    keys, form = FORMS[factor.kind]
+    keys, form = ROUGH_MOMENTS[factor.kind]
     return form(*model.evaluate([factor.terms[key] for key in keys], data, values))

@@ -1,5 +1,6 @@
 """Continuous latents with every dependence kept: q(θ, x) = q(θ) q(x | θ)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.blocks.block import PARAMS, Draw, Inputs, Q
 from cvi.blocks.conditional import FIELD, Field
-from cvi.blocks.gaussian import SPREADS, Gaussian, GaussianBlock
+from cvi.blocks.family import FamilyBlock, draw_pairs
 from cvi.blocks.hierarchy import (
     find_effects,
     moments,
@@ -24,7 +25,7 @@ from cvi.graph.packing import Packing
 from cvi.messages.quadrature import Pseudo
 
 OUTER = "outer"
-FAINT = 1e-3  # The precision of pseudo-observations that leave q near the prior.
+CENTRE_PAIRS = 8  # Fixed draws, whose mean is near enough to a family's centre.
 
 
 class Placed(NamedTuple):
@@ -38,12 +39,28 @@ class Placed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Joint:
-    """The outer latents θ and the field x; either may be empty."""
+    """The outer latents θ and the field x; either may be empty.
+
+    θ is a vector in unconstrained space. Family blocks may hold some of its sites.
+    """
 
     model: Model
     outer: Packing
     factors: tuple[Factor, ...]  # Those that the field does not touch.
     field: Field | None
+    members: tuple[FamilyBlock, ...] = ()  # With their terms in closed form alone.
+
+    @cached_property
+    def dense(self) -> Packing:
+        """The part of θ that one Gaussian holds."""
+        held = {site for block in self.members for site in block.sites}
+        return Packing.of(self.model, [x for x in self.outer.names if x not in held])
+
+    @cached_property
+    def drawn(self) -> tuple[Factor, ...]:
+        """The factors on θ alone that have no closed form."""
+        exact = {term.factor.name for block in self.members for term in block.terms}
+        return tuple(factor for factor in self.factors if factor.name not in exact)
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -74,14 +91,15 @@ class Joint:
 
     @cached_property
     def effects(self) -> tuple[str, ...]:
-        return find_effects(self.model, self.outer.names)
+        found = find_effects(self.model, self.outer.names)
+        return tuple(name for name in found if name in self.dense.names)
 
-    def frame(self, data: Data, stray: Stray = np.zeros_like) -> Frame:
-        """The priors of θ. An effect is centred already, so θ is its own frame."""
-        frame = prior_frame(self.model, self.outer, data, stray)
-        for part in map(self.outer.unpack, frame):
+    def frame(self, part: Packing, data: Data, stray: Stray = np.zeros_like) -> Frame:
+        """The priors of a part of θ. An effect is standardised, so it needs none."""
+        frame = prior_frame(self.model, part, data, stray)
+        for by_site in map(part.unpack, frame):
             for name in self.effects:
-                part[name][...] = 0
+                by_site[name][...] = 0
         return frame
 
     def centring(self, data: Data) -> dict[str, Pseudo]:
@@ -93,145 +111,50 @@ class Joint:
             name: Pseudo(loc[name], np.ones_like(loc[name])) for name in self.effects
         }
 
-    def place(self, inputs: Inputs, q: Q, theta: Array) -> Placed:
-        free, values = self.outer.unpack(theta), dict(q.get(PARAMS, {}))
+    def point(self, dense: Array, drawn: Values) -> Draw:
+        """θ from a value of each of its blocks; `drawn` has the members', by latent."""
+        point = Draw(self.dense.unpack(dense))
+        for block in self.members:
+            point = point.join(block.as_draw(drawn[block.latent]))
+        return point
+
+    def member_draws(self, q: Q, key: Array, pairs: int) -> dict[str, Array]:
+        return {
+            block.latent: draw_pairs(
+                block.form, jax.random.fold_in(key, i), q[block.name], pairs
+            )
+            for i, block in enumerate(self.members)
+        }
+
+    def centre(self, q: Q) -> Draw:
+        drawn = self.member_draws(q, jax.random.key(0), CENTRE_PAIRS)
+        middle = {name: x.mean(axis=0) for name, x in drawn.items()}
+        return self.point(q[OUTER].mean if self.dense.size else jnp.zeros(0), middle)
+
+    def place(self, inputs: Inputs, q: Q, theta: Array | Draw) -> Placed:
+        point = theta if isinstance(theta, Draw) else Draw(self.outer.unpack(theta))
+        free, values = dict(point.free), {**q.get(PARAMS, {}), **point.values}
         straightening, log_jacobian = 0.0, 0.0
-        for name, x in free.items():
+        for name in filter(free.__contains__, self.outer.names):
             if name in self.effects:
                 prior = prior_moments(self.model, name, inputs.data, values)
                 mean, variance = moments(*prior, inputs.layout[OUTER][name])
-                free[name] = mean + jnp.sqrt(variance) * x
+                free[name] = mean + jnp.sqrt(variance) * free[name]
                 straightening += jnp.log(variance).sum() / 2
             values[name], change = self.model.transform(name, free, inputs.data, values)
             log_jacobian += change
         return Placed(free, values, straightening, log_jacobian + straightening)
 
-    def outer_density(self, inputs: Inputs, q: Q, theta: Array) -> tuple[Placed, Any]:
-        """Place θ, and sum the log densities of the factors on it alone."""
-        placed = self.place(inputs, q, theta)
-        density = self.model.log_density(self.factors, inputs.data, placed.values)
-        return placed, density + placed.log_jacobian
+    def density(self, factors: Sequence[Factor], data: Data, placed: Placed) -> Any:
+        """Sum some factors on θ alone, in the coordinates of θ."""
+        return (
+            self.model.log_density(factors, data, placed.values) + placed.log_jacobian
+        )
 
-    def search_density(self, inputs: Inputs, q: Q, theta: Array) -> Array:
-        """L(θ), the density that q(θ) is fitted to."""
-        placed, density = self.outer_density(inputs, q, theta)
+    def search_density(self, inputs: Inputs, q: Q, point: Draw) -> Array:
+        """L(θ), less any terms in closed form: what the blocks of θ are fitted to."""
+        placed = self.place(inputs, q, point)
+        density = self.density(self.drawn, inputs.data, placed)
         if self.field:
             density += self.field.search_bound(inputs, placed.values, q[FIELD])
         return density
-
-
-@dataclass(frozen=True, eq=False)
-class OuterBlock(GaussianBlock):
-    """q(θ)."""
-
-    joint: Joint
-
-    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
-        """Start about the priors' centres or, now and then, out in their flanks.
-
-        A hierarchy's effects start near their parents, wherever those have strayed.
-        """
-        gaussian, joint = super().start(inputs, rng, attempt), self.joint
-        spread, sign = SPREADS[attempt % len(SPREADS)], {3: 1, 5: -1}.get(attempt)
-
-        def stray(scale: np.ndarray) -> np.ndarray:
-            if attempt < 3 or attempt % 2 == 0:
-                return np.minimum(scale, 1) * spread * rng.uniform(-1, 1, scale.shape)
-            signs = sign or rng.choice([-1, 1], scale.shape)
-            return scale * signs * rng.uniform(0.4, 1.2, scale.shape)
-
-        frame = joint.frame(inputs.data, stray)
-        jitter = np.where(frame.nested, SPREADS[0] / spread, frame.scale == 0)
-        return gaussian._replace(mean=frame.loc + jitter * gaussian.mean)
-
-    def log_density(self, inputs: Inputs, q: Q, z: Array) -> Array:
-        return self.joint.search_density(inputs, q, z)
-
-    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
-        gaussian, noise = q[self.name], jax.random.normal(key, (self.size,))
-        log_q = (self.size - noise @ noise) / 2 - gaussian.entropy()
-        placed = self.joint.place(inputs, q, gaussian.mean + gaussian.root @ noise)
-        return Draw(placed.free, {}, log_q - placed.straightening)
-
-
-@dataclass(frozen=True, eq=False)
-class FieldBlock(Block):
-    """The pseudo-observations, fitted at the centre of q(θ)."""
-
-    joint: Joint
-    field: Field
-    name = FIELD
-
-    @property
-    def roughness(self) -> float:
-        return 0.1 * self.field.packing.size
-
-    @property
-    def guarded(self) -> bool:
-        return bool(self.field.likelihoods)
-
-    @property
-    def tolerance(self) -> float:
-        # The centre never quite stands still.
-        return 1e-2 if self.joint.outer.size else 1e-5
-
-    @property
-    def tells_starts_apart(self) -> bool:
-        return not self.joint.outer.size
-
-    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> list:
-        """Unit precisions, which make a flat prior proper.
-
-        Where a likelihood may have several modes, every other start is the prior.
-        """
-        spread = 2.0 if attempt and not self.joint.outer.size else 0.0
-        fragile = not all(x.predictor.log_concave for x in self.field.likelihoods)
-        weight = FAINT if fragile and attempt % 2 else 1.0
-        return [
-            Pseudo(
-                np.full(x.rows, weight * spread * rng.normal()), np.full(x.rows, weight)
-            )
-            for x in self.field.likelihoods
-        ]
-
-    def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
-        if self.joint.outer.size and not self.field.likelihoods:
-            return Estimate(jnp.zeros(()), jnp.zeros(()), [], jnp.zeros(()))
-        centre = q[OUTER].mean if self.joint.outer.size else jnp.zeros(0)
-        placed, density = self.joint.outer_density(inputs, q, centre)
-        refit = self.field.refit(inputs, placed.values, q[FIELD])
-        direction = jax.tree.map(jnp.subtract, list(refit.targets), list(q[FIELD]))
-        share = refit.bound + density
-        if self.joint.outer.size:
-            pairs = zip(refit.excess, self.field.likelihoods, strict=True)
-            share = sum((e for e, x in pairs if not x.parametric), jnp.zeros(()))
-        return Estimate(refit.bound, share, direction, refit.distance)
-
-    def share(self, inputs: Inputs, q: Q, noise: None) -> Array:
-        return self.estimate(inputs, q, noise).share
-
-    def move(self, eta: list, direction: list, rate: Array) -> list:
-        return jax.tree.map(lambda x, change: x + rate * change, eta, direction)
-
-    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
-        values, _ = self.field.model.constrain(
-            earlier.free, inputs.data, q.get(PARAMS, {})
-        )
-        conditional = self.field.condition(inputs, values, q[FIELD])
-        offset = conditional.precision.correlate(
-            jax.random.normal(key, (conditional.precision.noise_size,))
-        )
-        x = conditional.mean + offset
-        # q(x | θ) is the surrogate's integrand over its integral.
-        log_q = self.field.gaussian_density(inputs.data, values, x)
-        for t, predictor in zip(q[FIELD], conditional.predictors, strict=True):
-            log_q += t.log_density(predictor(x)).sum()
-        log_q -= self.field.surrogate(inputs.data, values, q[FIELD], conditional)
-        return Draw(self.field.packing.unpack(x), {}, log_q)
-
-    def separation(self, eta: list, other: list) -> float:
-        squares = (
-            (a.shift - b.shift) ** 2 / (abs(a.precision) + abs(b.precision) + 1e-12)
-            for a, b in zip(eta, other, strict=True)
-        )
-        return float(np.sqrt(sum(map(np.sum, squares))))

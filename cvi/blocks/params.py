@@ -15,10 +15,12 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
 
-from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.blocks.block import PARAMS, Block, Estimate, Inputs, Messages, Q
 from cvi.graph.model import Data, Model, Param, Values
 
-FIRST_STEP, GROWTH, SHRINKAGE, JITTER = 0.1, 1.2, 0.6, 0.01
+FIRST_STEP, GROWTH = 0.1, 1.2  # Riedmiller and Braun's.
+SHRINKAGE = 0.6  # Near their half; with `GROWTH`, it shortens a step that alternates.
+JITTER = 0.01  # An initial value of zero is often a saddle point, with no gradient.
 
 
 @jax.tree_util.register_dataclass
@@ -50,7 +52,6 @@ class ParamBlock(Block):
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Params:
         values, free = jax.device_get(self.initial(inputs.data))
-        # An initial value of zero is often a saddle point, which has no gradient.
         free = jax.tree.map(lambda x: x + rng.normal(0, JITTER, x.shape), free)
         steps = jax.tree.map(lambda x: np.full(x.shape, FIRST_STEP), free)
         return Params(values, free, steps)
@@ -77,8 +78,8 @@ class ParamBlock(Block):
         params = self.model.params
         return {name: self.transform(params[name], data)(free[name]) for name in params}
 
-    def draw(self, key: Array, averaging: Array) -> list:
-        return [block.draw(key, jnp.array(True)) for block in self.others]
+    def noise(self, key: Array, averaging: Array) -> list:
+        return [block.noise(key, jnp.array(True)) for block in self.others]
 
     def estimate(self, inputs: Inputs, q: Q, noise: list) -> Estimate:
         def elbo(free: Values) -> Any:
@@ -89,20 +90,19 @@ class ParamBlock(Block):
         value, gradient = jax.value_and_grad(elbo)(q[PARAMS].free)
         steps = jax.tree.map(adapt, q[PARAMS].steps, gradient)
         gains = jax.tree.map(lambda step, g: jnp.sum(step * g), steps, gradient)
-        return Estimate(
-            value, jnp.zeros(()), (steps, inputs.data), sum(jax.tree.leaves(gains))
-        )
+        target = jax.tree.map(jnp.add, q[PARAMS].free, steps)
+        messages = Messages(target, (steps, inputs.data))
+        return Estimate(value, jnp.zeros(()), messages, sum(jax.tree.leaves(gains)))
 
     def share(self, inputs: Inputs, q: Q, noise: list) -> Array:
         return jnp.zeros(())
 
-    def move(self, eta: Params, direction: tuple, rate: Array) -> Params:
-        steps, data = direction
-        free = jax.tree.map(lambda x, step: x + rate * step, eta.free, steps)
-        return Params(self.constrain(data, free), free, steps)
+    def natural(self, held: Params) -> Values:
+        return held.free
 
-    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
-        return Draw({}, {}, 0.0)
+    def hold(self, held: Params, frame: tuple[Values, Data], eta: Values) -> Params:
+        steps, data = frame
+        return Params(self.constrain(data, eta), eta, steps)
 
 
 def adapt(step: Array, gradient: Array) -> Array:

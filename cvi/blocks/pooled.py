@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Q
+from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Q
 from cvi.blocks.conditional import FIELD, Conditional, Field
 from cvi.linalg.dense import DenseFactor, gram, solve_lower
 from cvi.messages.quadrature import Pseudo
@@ -29,6 +29,10 @@ class Pool(NamedTuple):
 class PooledBlock(Block):
     field: Field
     name = FIELD
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.field.packing.names
 
     @property
     def size(self) -> int:
@@ -74,21 +78,20 @@ class PooledBlock(Block):
         distance = jnp.sum(solve_lower(lower, jnp.asarray(gradient)) ** 2) / 2
         elbo = total + self.size / 2 - gaussian.log_peak()
         distance += jnp.sum(whitened**2) / 4 + 0 * elbo
-        return Estimate(elbo, elbo, (gradient, target), distance)
+        return Estimate(elbo, elbo, Messages((gradient, target)), distance)
 
-    def share(self, inputs: Inputs, q: Q, noise: None) -> Array:
-        return self.estimate(inputs, q, noise).share
+    def natural(self, held: Pool) -> tuple[Array, Array]:
+        """With the origin at the mean, which keeps the digits of a small step."""
+        return jnp.zeros_like(held.mean), held.precision
 
-    def move(self, eta: Pool, direction: tuple[Array, Array], rate: Array) -> Pool:
-        gradient, target = direction
-        # In this form a full step does not round a vague prior's precision to zero.
-        moved = Pool(eta.mean, (1 - rate) * eta.precision + rate * target)
-        return moved._replace(mean=eta.mean + rate * moved.factor().solve(gradient))
+    def hold(self, held: Pool, frame: tuple[()], eta: tuple[Array, Array]) -> Pool:
+        shift, precision = eta
+        return Pool(held.mean + Pool(shift, precision).factor().solve(shift), precision)
 
-    def kl(self, eta: Pool, other: Pool) -> Array:
-        own, theirs = eta.factor(), other.factor()
+    def kl(self, held: Pool, other: Pool) -> Array:
+        own, theirs = held.factor(), other.factor()
         spread = jnp.sum(solve_lower(own.cholesky, theirs.cholesky) ** 2)
-        offset = jnp.sum(((eta.mean - other.mean) @ theirs.cholesky) ** 2)
+        offset = jnp.sum(((held.mean - other.mean) @ theirs.cholesky) ** 2)
         return (spread + offset - self.size + own.log_det() - theirs.log_det()) / 2
 
     def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from numpyro.distributions import constraints
 
-from cvi.blocks.hierarchy import FORMS, LOCATION_SCALE
+from cvi.blocks.hierarchy import LOCATION_SCALE, ROUGH_MOMENTS
 from cvi.graph.host import compute
 from cvi.graph.model import Data, Model
 from cvi.graph.packing import Packing
@@ -46,7 +46,7 @@ def prior_frame(
             wanted |= node.unknowns
     for name, latent in model.latents.items():
         terms, support = model.factors[name].terms, unwrapped(latent.support)
-        logged = FORMS.get(model.factors[name].kind) is LOCATION_SCALE
+        logged = ROUGH_MOMENTS.get(model.factors[name].kind) is LOCATION_SCALE
         real = type(support) is type(constraints.real)
         if name in parts and real and "peaks" in terms:
             for peak in np.moveaxis(compute([terms["peaks"]], known)[0], -1, 0):

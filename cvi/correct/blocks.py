@@ -8,7 +8,7 @@ summed out exactly, which leaves the weights on far fewer dimensions.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +29,7 @@ from cvi.devices.sharded import fetch
 from cvi.families.host import draw_members
 from cvi.graph.analyse.cost import cost
 from cvi.graph.analyse.selection import find_selection
-from cvi.graph.model import Data, Values
+from cvi.graph.model import Data, Model, Values, per_model
 from cvi.messages.expected import Expected, row_terms
 from cvi.plan.factorised import Factorised
 
@@ -51,8 +51,8 @@ class Weighed(NamedTuple):
 
 
 def assess(plan: Factorised, inputs: Inputs, q: Q, corrector: Corrector) -> Report:
-    sites = tuple(site for b in plan.blocks for site in b.sites or (b.latent,))
-    test, rng = make_test(plan), corrector.rng
+    sites = tuple(site for b in plan.blocks for site in b.sites)
+    test, rng = make_test(plan.model, plan), corrector.rng
     if test.count < FEWEST_DRAWS or test.members > MAX_MEMBERS:
         return Report(sites, "test")
     tempered, probabilities = jax.device_get(test.prepare(q))
@@ -224,15 +224,15 @@ def sum_out(
     return total, family.expectation(target)
 
 
-@lru_cache(maxsize=8)
-def make_test(plan: Factorised) -> Test:
+@per_model
+def make_test(model: Model, plan: Factorised) -> Test:
     """Sum out, largest first, the discrete blocks that line up and share no factor."""
     labels: dict[FamilyBlock, list[Expected]] = {}
     taken: set[Expected] = set()
     for block in sorted(plan.blocks, key=lambda block: -math.prod(block.form.shape)):
         if not block.form.discrete or taken.intersection(block.terms):
             continue
-        latent = plan.model.latents[block.latent]
+        latent = model.latents[block.latent]
         selections = [find_selection(latent, row_terms(t.factor)) for t in block.terms]
         if all(selections):
             taken.update(block.terms)

@@ -123,6 +123,7 @@ class Grid:
             points,
             np.log(odds[chosen] / width.prod() / abs(np.linalg.det(self.basis)))
             - log_slope(v),
+            self.space.log_fitted,
         )
 
     def stencil(self, noise: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:

@@ -19,6 +19,7 @@ from cvi.plan.factorised import Factorised
 from cvi.posterior.marginals import Bounded, Members
 from cvi.posterior.part import Part
 from cvi.posterior.particles import Particles
+from cvi.posterior.projected import Projected
 
 NUM_PARTICLES, MAX_STORED = 4000, 20_000_000
 # The supports that NumPyro maps into as `Bounded` does; others have their own maps.
@@ -41,7 +42,7 @@ def parts_of(
     }
     tied = tied_blocks(model, plan)
     parts: list[Part] = [
-        bounded(model, block, part, inputs, q) if block.sites else part
+        bounded(model, block, part, inputs, q) if block.free else part
         for block, part in members.items()
         if block not in tied
     ]
@@ -50,26 +51,36 @@ def parts_of(
     return parts
 
 
+def projected(
+    model: Model, plan: Factorised, inputs: Inputs, q: Q, whole: Part
+) -> Part:
+    """Give draws the marginals of these blocks' families, which were not all fitted."""
+    parts, tied = [], tied_blocks(model, plan)
+    for block in filter(lambda block: block not in tied, plan.blocks):
+        family, axis = block.form.family, block.form.axis
+        part = Members(np.asarray(family.initial()), block.latent, family, axis)
+        parts.append(bounded(model, block, part, inputs, q) if block.free else part)
+    return Projected(whole, tuple(parts))
+
+
 def tied_blocks(model: Model, plan: Factorised) -> list[FamilyBlock]:
     """The blocks whose sites cannot be constrained without the model."""
     names: set[str] = set()
-    for latent in (
-        model.latents[site] for block in plan.blocks for site in block.sites
-    ):
+    for latent in (model.latents[site] for block in plan.blocks for site in block.free):
         parents = latent.bounds.intersection(model.latents)
         if parents or type(unwrapped(latent.support)) not in PLAIN:
             names |= {latent.name, *parents}
-    return [b for b in plan.blocks if names.intersection(b.sites or (b.latent,))]
+    return [b for b in plan.blocks if names.intersection(b.sites)]
 
 
 def bounded(
     model: Model, block: FamilyBlock, free: Members, inputs: Inputs, q: Q
 ) -> Bounded:
-    ends = {s: bounds_of(model.latents[s].support) or (None, None) for s in block.sites}
+    ends = {s: bounds_of(model.latents[s].support) or (None, None) for s in block.free}
     nodes = [{s: x[i] for s, x in ends.items() if x[i] is not None} for i in (0, 1)]
     find = jax.jit(lambda data, params: evaluate_bounds(model, nodes, data, params))
     lower, upper = fetch(find(inputs.data, q.get(PARAMS, {})))
-    return Bounded(free, lower, upper, tuple(block.sites.items()))
+    return Bounded(free, lower, upper, tuple(block.free.items()))
 
 
 def evaluate_bounds(model: Model, nodes: Any, data: Any, params: Any) -> Any:
@@ -93,8 +104,8 @@ def particles(
     free, values = {}, {}
     for block, part in members.items():
         x = part.sample(rng, count)
-        free |= split(x[block.latent], block.sites) if block.sites else {}
-        values |= {} if block.sites else x
+        free |= split(x[block.latent], block.free) if block.free else {}
+        values |= {} if block.free else x
 
     def constrain(data: Any, params: Any, free: dict, values: dict) -> dict:
         found = model.constrain(free, data, {**params, **values})[0]

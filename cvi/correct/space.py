@@ -11,6 +11,12 @@ Draws = dict[str, np.ndarray]  # By site, with draws along the first axis.
 Watch = Callable[[str, float], None]  # Hears of each piece of work, and may raise.
 
 
+def log_normal(noise: np.ndarray) -> np.ndarray:
+    """The standard normal's log density, by row."""
+    squares = np.einsum("ij,ij->i", noise, noise)
+    return -(squares + noise.shape[1] * np.log(2 * np.pi)) / 2
+
+
 class Points(NamedTuple):
     """Some values of the noise u, each mapped to latents T(u)."""
 
@@ -36,6 +42,7 @@ class Space:
     width: int = 0  # The latents of a point, beyond one for each coordinate.
     # By row of noise, whether rounding has left nothing of the density.
     is_lost: Callable[[np.ndarray], np.ndarray] | None = None
+    log_fitted: Callable[[np.ndarray], np.ndarray] = log_normal  # q's own density.
 
     @property
     def stored(self) -> int:
@@ -45,9 +52,3 @@ class Space:
 def join(parts: Sequence[Any]) -> Any:
     """Concatenate pytrees of arrays."""
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-
-
-def log_normal(noise: np.ndarray) -> np.ndarray:
-    """The standard normal's log density, by row."""
-    squares = np.einsum("ij,ij->i", noise, noise)
-    return -(squares + noise.shape[1] * np.log(2 * np.pi)) / 2

@@ -17,7 +17,7 @@ from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.verdict import Modes
 from cvi.correct.weights import Weights
 from cvi.devices.sharded import fetch
-from cvi.engine.run import CLEARLY_WORSE, Search
+from cvi.engine.search import CLEARLY_WORSE, Search
 from cvi.plan.choose import Plan
 
 MODE_DRAWS, DRAWS, MAX_STORED = 256, 2000, 10_000_000
@@ -29,7 +29,7 @@ def survey_starts(
     plan: Plan,
     search: Search,
     corrector: Corrector,
-    view: View | None,
+    view: View,
     outcome: Outcome | None,
 ) -> Modes:
     """Starts that end apart still agree if the draws reach from one to the other."""
@@ -40,7 +40,7 @@ def survey_starts(
         lag, apart = best.elbo - climb.elbo, search.apart(climb, best)
         if set(apart) - {block.name for block in plan.joint_blocks}:
             rivals += lag < CLEARLY_WORSE / 2
-        elif apart and view and outcome:
+        elif apart and outcome:
             other = View(view.maps, search.inputs, climb.state.q)
             mode, draws = marks(other, search.rng), draws_of(view, outcome, search.rng)
             share, slack = mass(other, mode, corrector, outcome, lag)
@@ -51,7 +51,7 @@ def survey_starts(
                 matters = modes.matters(share, modes.distance(mode, draws))
                 rivals += bool(lag < TIED or matters)
     # Family blocks get no scan for other modes, so one start is no evidence for them.
-    lone = len(search.climbs) == 1 and (not blocks or blocks.unique)
+    lone = len(search.climbs) == 1 and (not blocks or blocks.exact)
     return Modes(
         len(search.climbs), rivals, confirmed or lone or search.is_rising(best)
     )

@@ -1,6 +1,7 @@
 """Importance sampling in noise space, from a standard normal with long whiskers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -100,16 +101,22 @@ class Sample:
 
     points: Points
     log_proposal: np.ndarray
+    log_fitted: Callable[[np.ndarray], np.ndarray] = log_normal  # As in `Space`.
 
     @cached_property
     def posterior(self) -> Weights:
         return Weights(self.points.log_density - self.log_proposal)
 
     @cached_property
+    def uncut(self) -> Weights:
+        """For q."""
+        return Weights(self.log_fitted(self.points.noise) - self.log_proposal)
+
+    @cached_property
     def fitted(self) -> Weights:
         """For q, cut off where the model has no density."""
-        log_ratios = log_normal(self.points.noise) - self.log_proposal
-        return Weights(np.where(np.isfinite(self.posterior.logs), log_ratios, -np.inf))
+        defined = np.isfinite(self.posterior.logs)
+        return Weights(np.where(defined, self.uncut.logs, -np.inf))
 
     @cached_property
     def near(self) -> Weights:
@@ -118,21 +125,19 @@ class Sample:
         return Weights(np.where(own, self.posterior.logs, -np.inf))
 
     def elbo(self) -> float:
-        used = np.isfinite(self.posterior.logs)
+        used = np.isfinite(self.fitted.logs)
         if not used.any():
             return -np.inf
         gain = self.posterior.logs[used] - self.fitted.logs[used]
-        kept = (
-            self.fitted.log_mean
-            - Weights(log_normal(self.points.noise) - self.log_proposal).log_mean
-        )
+        kept = self.fitted.log_mean - self.uncut.log_mean
         return float(gain @ self.fitted.values[used] + kept)
 
     def __len__(self) -> int:
         return len(self.log_proposal)
 
     def __add__(self, other: "Sample") -> "Sample":
-        return Sample(*join([(x.points, x.log_proposal) for x in (self, other)]))
+        both = join([(x.points, x.log_proposal) for x in (self, other)])
+        return Sample(*both, self.log_fitted)
 
 
 def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample:
@@ -144,7 +149,8 @@ def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample
     for part in np.split(noise, batches):
         found.append(space.evaluate(part))
         watch("weights", len(part) * space.work)
-    return without_lost(space, Sample(join(found), log_proposal(space, noise)))
+    sample = Sample(join(found), log_proposal(space, noise), space.log_fitted)
+    return without_lost(space, sample)
 
 
 def without_lost(space: Space, sample: Sample) -> Sample:
@@ -156,7 +162,7 @@ def without_lost(space: Space, sample: Sample) -> Sample:
         return sample
     density = points.log_density.copy()
     density[rows[space.is_lost(points.noise[rows])]] = -np.inf
-    return Sample(points._replace(log_density=density), sample.log_proposal)
+    return replace(sample, points=points._replace(log_density=density))
 
 
 def whisker_odds(space: Space) -> float:

@@ -1,77 +1,94 @@
-"""Step sizes: full steps in a trust region, then averaging once noise takes over."""
+"""The controller, which turns each block's estimates into step sizes and a stop."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from cvi.blocks.block import Block
-from cvi.devices.batching import select
+from cvi.blocks.block import Block, Q
+from cvi.engine.policies import (
+    Control,
+    Noiseless,
+    OverBatches,
+    OverDraws,
+    Policy,
+    Signal,
+    zero,
+)
+from cvi.engine.update import Limits, Move
+from cvi.plan.batches import Batched
 
-FIRST_RADIUS = 10.0
-PATIENCE = 3  # Steps without progress before averaging begins.
-
-
-class Control(NamedTuple):
-    """One block's step control. Counts are floats, so that SVI can carry them."""
-
-    radius: Any  # The largest KL that a step may have.
-    stalls: Any  # Steps since the distance last fell.
-    best: Any  # The distance at that time.
-    count: Any  # Steps averaged; zero while approaching.
-    anchor: Any  # η when the current window of averaging began.
-    power: Any  # Σ ρ² · distance over the window: how far noise alone would move η.
-    settled: Any
-
-
-def begin(block: Block, eta: Any) -> Control:
-    zero = np.zeros((), jax.dtypes.canonicalize_dtype(float))
-    anchor = eta if block.stochastic else None
-    return Control(zero + FIRST_RADIUS, zero, zero, zero, anchor, zero, zero)
+FIRST_RADIUS = 10.0  # In KL: a first step may move a mean by four or five sds.
+# The stalls at which an approach by batches begins and ends. Coupled family blocks
+# creep, which noise hides, and long first steps would commit them to a poor optimum.
+APPROACH, CREEPING_APPROACH = (0, 8), (25, 125)
 
 
-def ceiling(control: Control) -> Array:
-    """The largest step: one, then the weight of the newest term in an average."""
-    return 2 / (2 + control.count)
+class State(NamedTuple):
+    q: Q
+    radii: Mapping[str, Array]  # Of each block's trust region.
+    controls: Mapping[str, Control]  # Each policy's, by the name of its first block.
 
 
-def approach(
-    block: Block, control: Control, distance: Array, limited: Array
-) -> Control:
-    """Begin to average when steps, though not held back, stop getting shorter."""
-    progress = limited | (distance < 0.7 * control.best) | (control.best == 0)
-    stalls = jnp.where(progress, 0.0, control.stalls + 1)
-    arrived = (stalls >= PATIENCE) | (distance < block.tolerance)
-    best = jnp.where(progress, distance, control.best)
-    return control._replace(
-        stalls=stalls, best=best, count=jnp.where(arrived, 1.0, 0.0)
-    )
+@dataclass(frozen=True)
+class Controller:
+    policies: tuple[Policy, ...]
+
+    @classmethod
+    def on_all_rows(cls, blocks: Sequence[Block]) -> Self:
+        """Each block has its own pace."""
+        kinds = [OverDraws if block.stochastic else Noiseless for block in blocks]
+        pairs = zip(kinds, blocks, strict=True)
+        return cls(tuple(kind((block,), block.tolerance) for kind, block in pairs))
+
+    @classmethod
+    def on_batches(cls, batched: Batched, steps: int, least: float) -> Self:
+        """The global blocks share the noise of a batch, and so one pace."""
+        stalls = CREEPING_APPROACH if batched.creeps else APPROACH
+        stalls = (0, 0) if batched.exact else stalls
+        settings = steps, stalls, least, batched.exact
+        return cls((OverBatches(batched.globals, batched.tolerance, *settings),))
+
+    @property
+    def named(self) -> dict[str, Policy]:
+        return {policy.blocks[0].name: policy for policy in self.policies}
+
+    def begin(self, q: Q) -> State:
+        names = (block.name for policy in self.policies for block in policy.blocks)
+        radii = dict.fromkeys(names, zero() + FIRST_RADIUS)
+        return State(q, radii, {name: x.begin(q) for name, x in self.named.items()})
+
+    def limits(
+        self, state: State, share: Array | float, step_size: float
+    ) -> dict[str, Limits]:
+        """For a step on this share of the rows."""
+        return {
+            block.name: policy.limits(
+                state.controls[name], Limits(step_size, state.radii[block.name]), share
+            )
+            for name, policy in self.named.items()
+            for block in policy.blocks
+        }
+
+    def advance(
+        self, state: State, q: Q, moves: Mapping[str, Move], share: Array | float
+    ) -> State:
+        """Account for one sweep, which ended at q."""
+        controls = {}
+        for name, policy in self.named.items():
+            own = [moves[block.name] for block in policy.blocks]
+            distance = jnp.stack([x.distance for x in own]).sum()
+            remaining = jnp.stack([x.remaining for x in own]).sum()
+            limited = jnp.stack([x.limited for x in own]).any()
+            signal = Signal(distance, remaining, limited, share)
+            controls[name] = policy.advance(state.controls[name], q, signal)
+        return State(q, {name: x.radius for name, x in moves.items()}, controls)
 
 
-def average(block: Block, control: Control, eta: Any, distance: Array) -> Control:
-    """Judge each window, twice as long as the last, by how far it moved η."""
-    rate, count = ceiling(control), control.count + 1
-    power = control.power + rate**2 * distance
-    moved = block.kl(eta, control.anchor)
-    drifting = (moved > 2.5 * power) & (moved > 2 * block.tolerance)
-    precise = (power < block.tolerance) & (moved < 2 * block.tolerance)
-    zero = jnp.zeros_like(count)
-    count_after = jnp.where(drifting, 0.0, count)
-    closed = Control(control.radius, zero, zero, count_after, eta, zero, zero + precise)
-    whole = count.astype(jnp.int32)
-    ends = (whole >= 4) & (whole & (whole - 1) == 0)
-    return select(ends, closed, control._replace(count=count, power=power))
-
-
-def advance(
-    block: Block, control: Control, eta: Any, distance: Array, limited: Array
-) -> Control:
-    """Account for one step, which ended at `eta`."""
-    if not block.stochastic:
-        return control._replace(settled=jnp.where(distance < block.tolerance, 1.0, 0.0))
-    approaching = approach(block, control, distance, limited)._replace(anchor=eta)
-    return select(
-        control.count == 0, approaching, average(block, control, eta, distance)
-    )
+def stop_signals(state: State) -> tuple[Array, Array]:
+    """Whether every block is near its optimum, and whether each has converged."""
+    settled = jnp.stack([x.settled >= 1 for x in state.controls.values()])
+    averaged = jnp.stack([x.count > 4 for x in state.controls.values()])
+    return jnp.all(settled | averaged), settled.all()

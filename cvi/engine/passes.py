@@ -1,40 +1,55 @@
-"""Climb by passes over shuffled batches, and finish with one step on all rows."""
+"""Begin a fit by batches from one batch, and end it with one step on all rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from cvi.blocks.block import Inputs, Q
+from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.conditional import FIELD
-from cvi.blocks.family import FamilyBlock
 from cvi.blocks.pooled import PooledBlock
 from cvi.devices.compile import jit
-from cvi.engine import schedule as schedules
-from cvi.engine.batch_step import (
-    Pacing,
-    batch_step,
-    local_starts,
-    move,
-    settle,
-    stalls,
-    start,
-    take,
-)
-from cvi.engine.run import Climb, Search
-from cvi.engine.schedule import Schedule
-from cvi.engine.step import init
-from cvi.graph.read.batches import on_rows
+from cvi.engine.climb import Climb
+from cvi.engine.control import State
+from cvi.engine.search import Search
+from cvi.engine.step import ORDER, Batch, Engine, Pass
+from cvi.engine.sweep import settle, sweep, with_local_starts
 from cvi.plan.batches import Batched, local_blocks
 from cvi.plan.choose import Plan
 
 LEAST_MEMORY = 1 / 16  # A run stops only between passes, where noise has cancelled.
 DISAGREEMENT = 10.0  # Tolerances by which all rows may differ from their batches.
+
+
+def start(
+    batched: Batched,
+    inputs: Inputs,
+    rows: np.ndarray,
+    rng: np.random.Generator,
+    attempt: int,
+) -> Q:
+    """Start the globals, from these rows if they have clusters or are conjugate."""
+    weights = np.full(len(rows), batched.plate.size / len(rows))
+    inputs = Batch(rows, weights).weighted(inputs)
+    q = {b.name: b.start(inputs, rng, attempt) for b in batched.plan.blocks}
+    clustered = any(b.form.discrete and b.starter.observations for b in batched.locals)
+    # SVI adds differences, so a long first step would round a vague prior away.
+    if clustered or batched.exact:
+        q = learn(batched, inputs, q, rng.integers(2**31))
+    return {block.name: q[block.name] for block in batched.globals}
+
+
+@partial(jax.jit, static_argnums=0)
+def learn(batched: Batched, inputs: Inputs, q: Q, seed: Array) -> Q:
+    model, blocks = batched.plan.model, batched.globals
+    initial = {name: param.initial for name, param in model.params.items()}
+    q = {**q, PARAMS: model.evaluate(initial, inputs.data, {})}
+    keys = jax.random.split(jax.random.key(seed), len(blocks))
+    return sweep(blocks, inputs, q, keys)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,64 +60,36 @@ class Passes:
     whole: Plan
 
     @cached_property
-    def tolerance(self) -> float:
-        """In KL; about a twentieth of an sd in each coordinate."""
-        joint, size = self.whole.joint, 0
-        for block in self.batched.globals:
-            if isinstance(block, FamilyBlock):
-                size += np.prod(block.form.eta_shape).item()
-        size += joint.outer.size + (joint.field.packing.size if joint.field else 0)
-        return 0.005 + 0.002 * size
+    def engine(self) -> Engine:
+        return Engine.on_batches(self.batched, self.batched.plate.steps, LEAST_MEMORY)
 
     @cached_property
-    def one_pass(self) -> Callable[..., tuple[Q, Schedule, Array]]:
-        batched, plate = self.batched, self.batched.plate
-
-        def one_pass(
-            inputs: Inputs, state: tuple, order: Array, seed: Any, step_size: Any
-        ) -> tuple[Q, Schedule, Array]:
-            pacing = Pacing(plate.steps, LEAST_MEMORY, step_size)
-
-            def body(state: tuple, key: Array) -> tuple[tuple, Array]:
-                q, schedule = state
-                batch = take(plate, order, schedule.count)
-                q = q | settle(batched.locals, batch.plain(inputs), q, plate.batch)
-                q, schedule, elbo = batch_step(
-                    batched, inputs, batch, q, schedule, key, pacing
-                )
-                return (q, schedule), elbo * batch.share
-
-            keys = jax.random.split(jax.random.key(seed), plate.steps)
-            (q, schedule), elbos = lax.scan(body, state, keys)
-            return q, schedule, elbos.sum()
-
-        return jit(one_pass, self.whole.work)
+    def one_pass(self) -> Pass:
+        return self.engine.compile(self.whole.work)
 
     @cached_property
-    def finish(self) -> Callable[..., tuple[Q, Array, Array]]:
+    def finish(self) -> Callable[[Inputs, Q], tuple[Q, Array, Array]]:
         """Fit every row's locals; then each deterministic global takes a full step.
 
         Returns q, the shares of the ELBO, and how far those globals had to go.
         """
         plan, plate = self.whole, self.batched.plate
         local = local_blocks(plan, plate)
+        blocks = plan.factorised.blocks if plan.factorised else ()
+        sure = [x for x in blocks if x not in local and not x.stochastic]
 
         def finish(inputs: Inputs, q: Q) -> tuple[Q, Array, Array]:
-            q = {**q, **settle(local, inputs, q, plate.size)}
-            # Starts are compared by their shares, so all take the same draws.
-            key, one, distance = jax.random.key(0), jnp.ones(()), jnp.zeros(())
+            q, moves = sweep(
+                sure, inputs, {**q, **settle(local, inputs, q, plate.size)}
+            )
+            distance = sum((x.distance for x in moves.values()), jnp.zeros(()))
             if plan.joint.field:
                 pool = PooledBlock(plan.joint.field)
                 distance += pool.estimate(inputs, q, None).distance
-                q[FIELD] = pool.by_row(inputs, q)
-            for block in plan.factorised.blocks if plan.factorised else ():
-                if block not in local and not block.stochastic:
-                    found = move(block, inputs, q, key, one, 1e30 * one, 0 * one)
-                    q[block.name], distance = found.eta, distance + found.here.distance
-            shares = [
-                block.share(inputs, q, block.draw(key, jnp.array(True)))
-                for block in plan.blocks
-            ]
+                q = {**q, FIELD: pool.by_row(inputs, q)}
+            # Starts are compared by their shares, so all take the same draws.
+            same = jax.random.key(0), jnp.array(True)
+            shares = [x.share(inputs, q, x.noise(*same)) for x in plan.blocks]
             return q, jnp.stack(shares), distance
 
         return jit(finish, plan.work)
@@ -116,58 +103,40 @@ class BatchSearch(Search):
     batch_inputs: Inputs
 
     def start(self, attempt: int) -> Q:
-        batched, inputs = self.passes.batched, self.batch_inputs
-        _, size, batch = batched.plate
-        rows = self.rng.choice(size, batch, replace=False)
-        data = on_rows(inputs.data, rows, np.full(batch, size / batch))
-        return start(batched, inputs._replace(data=data), self.rng, attempt)
+        batched = self.passes.batched
+        rows = self.rng.choice(batched.plate.size, batched.plate.batch, replace=False)
+        return start(batched, self.batch_inputs, rows, self.rng, attempt)
 
-    def begin(self, q: Q) -> Climb:
-        blocks = self.passes.batched.globals
-        return Climb(init((), {block.name: q[block.name] for block in blocks}))
+    def pass_inputs(self) -> Inputs:
+        inputs, size = self.batch_inputs, self.passes.batched.plate.size
+        layout = {**inputs.layout, ORDER: self.rng.permutation(size)}
+        return inputs._replace(layout=layout)
 
-    def climb(self, climb: Climb) -> None:
-        """An interrupt, even in the last step, leaves time for that step."""
+    def climb(self, climb: Climb, leader: Climb | None) -> None:
+        """The ELBO of batches is too noisy to drop a start by.
+
+        An interrupt, even in the last step, leaves time for that step.
+        """
+        local = self.engine.locals
+        self.batch_inputs = with_local_starts(local, self.batch_inputs, self.rng)
         try:
-            self.average(climb)
+            super().climb(climb, None)
             self.finish(climb)
         except KeyboardInterrupt:
-            if climb.elbos and not climb.shares:
+            if climb.elbos and climb.state.controls:
                 self.finish(climb)
             raise
-
-    def average(self, climb: Climb) -> None:
-        """Pass over the rows until the error has twice been below the tolerance."""
-        passes, batched = self.passes, self.passes.batched
-        inputs = local_starts(batched.locals, self.batch_inputs, self.rng)
-        q, precise = climb.state.q, 0
-        schedule = schedules.begin(q, stalls(batched)[0])
-        while len(climb.elbos) < self.max_steps and not climb.converged:
-            order = self.rng.permutation(batched.plate.size)
-            seed = self.rng.integers(2**31)
-            q, schedule, elbo = jax.device_get(
-                passes.one_pass(inputs, (q, schedule), order, seed, self.step_size)
-            )
-            climb.state = init((), q)
-            climb.record(elbo, 1 / (1 + schedule.memory * batched.plate.steps))
-            self.report(len(self.climbs), climb)
-            if climb.failed:
-                return
-            averaging = schedule.stalls >= stalls(batched)[1] and np.isfinite(elbo)
-            close = averaging and schedule.error < passes.tolerance
-            precise = precise + 1 if close else 0
-            climb.converged = precise >= (1 if batched.exact else 2)
 
     def finish(self, climb: Climb) -> None:
         if climb.failed:
             return
-        passes = self.passes
-        local = local_blocks(passes.whole, passes.batched.plate)
-        inputs = local_starts(local, self.inputs, self.rng)
+        passes, batched = self.passes, self.passes.batched
+        local, climb.shares = local_blocks(passes.whole, batched.plate), []
+        inputs = with_local_starts(local, self.inputs, self.rng)
         q, shares, distance = jax.device_get(passes.finish(inputs, climb.state.q))
-        climb.state, climb.shares = init(self.blocks, q), [shares]
+        climb.state, climb.shares = State(q, {}, {}), [shares]
         climb.failed = not np.isfinite(shares).all()
         # The last step of an exact plan is right wherever it began.
-        agrees = passes.batched.exact or distance < DISAGREEMENT * passes.tolerance
+        agrees = batched.exact or distance < DISAGREEMENT * batched.tolerance
         if climb.converged and not agrees:
             climb.converged, climb.misled = False, True

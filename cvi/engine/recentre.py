@@ -7,9 +7,10 @@ import numpy as np
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.gaussian import Gaussian
-from cvi.blocks.hierarchy import FORMS, moments
+from cvi.blocks.hierarchy import ROUGH_MOMENTS, moments
 from cvi.blocks.joint import OUTER, Joint
-from cvi.engine.run import Climb, Search
+from cvi.engine.climb import Climb
+from cvi.engine.search import Search
 from cvi.graph.host import compute
 from cvi.graph.model import Values
 from cvi.messages.quadrature import Pseudo
@@ -32,11 +33,11 @@ def refit(
     model, (mean, root, log_det) = joint.model, jax.device_get(q[OUTER])
     known = model.known(inputs.data, {**jax.device_get(q.get(PARAMS, {})), **values})
     mean, stretch = mean.copy(), np.ones(len(mean))
-    precisions = joint.outer.unpack(np.sum(np.linalg.pinv(root) ** 2, axis=0))
-    places, centring = joint.outer.unpack(np.arange(len(mean))), {}
+    precisions = joint.dense.unpack(np.sum(np.linalg.pinv(root) ** 2, axis=0))
+    places, centring = joint.dense.unpack(np.arange(len(mean))), {}
     for name, old in inputs.layout[OUTER].items():
         factor, place = model.factors[name], places[name]
-        keys, form = FORMS[factor.kind]
+        keys, form = ROUGH_MOMENTS[factor.kind]
         loc, variance = form(*compute([factor.terms[key] for key in keys], known))
         centre, spread = moments(loc, variance, old)
         precision = np.maximum(precisions[name] / spread - 1 / variance, 0)

@@ -12,19 +12,20 @@ from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.joint import OUTER
 from cvi.devices.compile import jit
 from cvi.devices.sharded import everywhere, is_sharded, pack, replicate, shard, unpack
-from cvi.engine.step import Info, State
+from cvi.engine.control import State
+from cvi.engine.step import Engine, Info
 
 
-class SpreadStep:
-    """A compiled step, for data of so many rows on a mesh."""
+class SpreadPass:
+    """A compiled pass, for data of so many rows on a mesh."""
 
-    def __init__(self, step: Any, mesh: Mesh, rows: int) -> None:
-        def sharded_step(inputs: Inputs, state: State, *rest: Any) -> Any:
-            state, info = step.__wrapped__(inputs, unpack_all(state), *rest)
+    def __init__(self, engine: Engine, mesh: Mesh, rows: int) -> None:
+        def sharded_pass(inputs: Inputs, state: State, *rest: Any) -> Any:
+            state, info = engine.one_pass(inputs, unpack_all(state), *rest)
             state = State(*(arrange(x, mesh, rows, pack, whole) for x in state))
             return state, whole(info, mesh)
 
-        self.program, self.mesh, self.rows = jit(sharded_step), mesh, rows
+        self.program, self.mesh, self.rows = jit(sharded_pass), mesh, rows
 
     def place(self, state: State) -> State:
         return State(*(arrange(x, self.mesh, self.rows, shard, copied) for x in state))

@@ -1,155 +1,139 @@
-"""The one update: η ← (1 − ρ) η + ρ Σ messages, for each block in turn."""
+"""One step: take a batch, fit its local blocks, and sweep the global ones.
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+All rows are the case of one batch, with no local blocks.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from cvi.blocks.block import Block, Estimate, Inputs, Q
-from cvi.devices.batching import select
-from cvi.engine.control import Control, advance, begin, ceiling
+from cvi.blocks.block import Block, Inputs, Q
+from cvi.blocks.family import FamilyBlock
+from cvi.devices.compile import jit
+from cvi.engine.control import Controller, State, stop_signals
+from cvi.engine.sweep import settle, sweep
+from cvi.graph.read.batches import Plate, on_rows
+from cvi.plan.batches import Batched
 
-MAX_TRIALS = 12
-
-
-class State(NamedTuple):
-    q: Q
-    controls: Mapping[str, Control]
+ORDER = "order"  # The entry of the layout that lists the rows of a pass, in order.
 
 
 class Info(NamedTuple):
-    shares: Array  # Of the ELBO, by block.
+    shares: Array  # Of the ELBO, by block; by batches, then that of the local blocks.
     rate: Array  # The smallest step size of any block.
     arrived: Array  # Whether every block is near its optimum, if not yet precise.
     converged: Array
 
 
-class Search(NamedTuple):
-    """A backtracking search; the first trial is the starting point itself."""
+# From the inputs, the state, two random words for each block, and the largest rate.
+Pass = Callable[[Inputs, State, np.ndarray, float], tuple[State, Info]]
 
-    trials: Array
-    eta: Any  # The next point to try or, when done, the result.
-    rate: Any
-    kl: Any
-    here: Estimate
-    there: Estimate
-    done: Array
 
-    def limited(self, rate: Array, radius: Array) -> Array:
-        """Whether the trust region, and not the ELBO, cut the step short of `rate`."""
-        return (self.trials <= 2) & (self.rate < rate) & (self.kl > radius / 8)
+class Batch(NamedTuple):
+    """By default, all rows."""
+
+    rows: Array | np.ndarray | None = None
+    weights: Array | np.ndarray | float = 1.0  # Their sum is the plate's size.
+    share: Array | float = 1.0  # Of the plate's rows.
+
+    def weighted(self, inputs: Inputs) -> Inputs:
+        if self.rows is None:
+            return inputs
+        return inputs._replace(data=on_rows(inputs.data, self.rows, self.weights))
+
+    def plain(self, inputs: Inputs) -> Inputs:
+        return self._replace(weights=jnp.ones_like(self.weights)).weighted(inputs)
+
+
+def take(plate: Plate, order: Array | None, count: Array) -> Batch:
+    """The batch of a step: the next rows in `order`, or all of those in a stream."""
+    _, size, batch = plate
+    places = jnp.arange(batch)
+    if order is None:
+        return Batch(places, jnp.full(batch, size / batch), jnp.array(batch / size))
+    places += count.astype(int) % plate.steps * batch
+    real = places < size
+    rows = jnp.asarray(order)[places % size]
+    return Batch(rows, real * (size / real.sum()), real.sum() / size)
+
+
+@dataclass(frozen=True)
+class Engine:
+    blocks: tuple[Block, ...]  # The global ones, in the order of a sweep.
+    controller: Controller
+    plate: Plate | None = None
+    locals: tuple[FamilyBlock, ...] = ()
+
+    @classmethod
+    def on_all_rows(cls, blocks: Sequence[Block]) -> Self:
+        return cls(tuple(blocks), Controller.on_all_rows(blocks))
+
+    @classmethod
+    def on_batches(cls, batched: Batched, steps: int, least: float) -> Self:
+        """The average remembers at least `least` passes, of so many steps."""
+        controller = Controller.on_batches(batched, steps, least)
+        return cls(batched.globals, controller, batched.plate, batched.locals)
 
     @property
-    def radius(self) -> Array:
-        """Of the next step's trust region."""
-        return jnp.maximum(jnp.where(self.trials > 2, 2, 8) * self.kl, 1.0)
+    def scale(self) -> float:
+        """The rows that one row of a batch stands for."""
+        return self.plate.size / self.plate.batch if self.plate else 1.0
 
+    def begin(self, q: Q) -> State:
+        return self.controller.begin({x.name: q[x.name] for x in self.blocks})
 
-def init(blocks: Sequence[Block], q: Q) -> State:
-    return State(q, {block.name: begin(block, q[block.name]) for block in blocks})
+    def batch(self, inputs: Inputs, state: State) -> Batch:
+        if not self.plate:
+            return Batch()
+        (control,) = state.controls.values()
+        return take(self.plate, inputs.layout.get(ORDER), control.count)
 
+    def fit_locals(self, inputs: Inputs, state: State) -> Q:
+        rows = self.plate.batch if self.plate else 0
+        inputs = self.batch(inputs, state).plain(inputs)
+        return settle(self.locals, inputs, state.q, rows)
 
-def step(
-    blocks: Sequence[Block], inputs: Inputs, state: State, keys: Array, step_size: Any
-) -> tuple[State, Info]:
-    """Update every block once, with its own key and a rate of at most `step_size`."""
-    q, controls, shares, rates = dict(state.q), {}, [], []
-    for index, block in enumerate(blocks):
-        control = state.controls[block.name]
-        noise = block.draw(keys[index], control.count > 0)
-        update = guarded_update if block.guarded else full_update
-        rate = jnp.minimum(step_size, ceiling(control))
-        result = update(block, inputs, q, noise, control, rate)
-        q[block.name], controls[block.name], share, rate = result
-        shares.append(share)
-        rates.append(rate)
-    settled = jnp.stack([control.settled > 0 for control in controls.values()])
-    averaging = jnp.stack([control.count > 4 for control in controls.values()])
-    arrived = jnp.all(settled | averaging)
-    info = Info(jnp.stack(shares), jnp.min(jnp.stack(rates)), arrived, settled.all())
-    return State(q, controls), info
+    def step(
+        self, inputs: Inputs, state: State, given: Q, keys: Array, step_size: float
+    ) -> tuple[State, Info]:
+        """Sweep once, `given` the rest of q: fitted locals, and SVI's own params."""
+        batch, q = self.batch(inputs, state), {**state.q, **given}
+        local = [x.share(batch.plain(inputs), q, None) for x in self.locals]
+        limits = self.controller.limits(state, batch.share, step_size)
+        q, moves = sweep(self.blocks, batch.weighted(inputs), q, keys, limits)
+        q = {name: q[name] for name in state.q}
+        state = self.controller.advance(state, q, moves, batch.share)
+        shares = [x.share() for x in moves.values()] + [self.scale * x for x in local]
+        rate = jnp.stack([x.rate for x in moves.values()]).min()
+        return state, Info(jnp.stack(shares), rate, *stop_signals(state))
 
+    def one_pass(
+        self, inputs: Inputs, state: State, bits: Array, step_size: float
+    ) -> tuple[State, Info]:
+        """Take a step on each batch. The shares of the ELBO are their average."""
 
-def full_update(
-    block: Block, inputs: Inputs, q: Q, noise: Any, control: Control, rate: Array
-) -> tuple[Any, Control, Array, Array]:
-    """Take the step as it comes."""
-    estimate = block.estimate(inputs, q, noise)
-    eta = block.move(q[block.name], estimate.direction, rate)
-    control = advance(block, control, eta, estimate.distance, jnp.array(False))
-    return eta, control, block.share(inputs, {**q, block.name: eta}, noise), rate
+        def step(state: State, keys: Array) -> tuple[State, Info]:
+            share, given = (
+                self.batch(inputs, state).share,
+                self.fit_locals(inputs, state),
+            )
+            state, info = self.step(inputs, state, given, keys, step_size)
+            # A weakly typed result would compile the pass again when it is passed back.
+            state = jax.tree.map(lambda x: x.astype(x.dtype), state)
+            return state, info._replace(shares=share * info.shares)
 
+        keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
+        if not (plate := self.plate):
+            return step(state, keys)
+        keys = jax.vmap(lambda key: jax.random.split(key, plate.steps), 0, 1)(keys)
+        state, infos = lax.scan(step, state, keys)
+        last = jax.tree.map(lambda x: x[-1], infos)
+        return state, last._replace(shares=infos.shares.sum(axis=0))
 
-def guarded_update(
-    block: Block, inputs: Inputs, q: Q, noise: Any, control: Control, rate: Array
-) -> tuple[Any, Control, Array, Array]:
-    """Step inside the trust region, and back off until the ELBO does not fall."""
-
-    @jax.jit
-    def estimate(eta: Any) -> Estimate:
-        return block.estimate(inputs, {**q, block.name: eta}, noise)
-
-    found = search(block, estimate, q[block.name], control, rate)
-    limited = found.limited(rate, control.radius)
-    distance = (found.here if block.stochastic else found.there).distance
-    remaining = distance
-    if not block.stochastic:
-        # At a kink the gradient never vanishes, but the steps that the ELBO accepts do.
-        cornered = (found.trials > 3) & (distance < block.roughness)
-        remaining *= jnp.where(cornered, found.rate**2, 1.0)
-    control = advance(
-        block, control._replace(radius=found.radius), found.eta, remaining, limited
-    )
-    share = jnp.where(jnp.isfinite(distance), found.there.share, jnp.nan)
-    return found.eta, control, share, found.rate
-
-
-def search(
-    block: Block,
-    estimate: Callable[[Any], Estimate],
-    start: Any,
-    control: Control,
-    rate: Array,
-) -> Search:
-    """Backtrack in a loop that holds `estimate`, and so the model, only once."""
-
-    def attempt(s: Search) -> Search:
-        first, there = s.trials == 0, estimate(s.eta)
-        here = select(first, there, s.here)
-        rounding = 50 * jnp.finfo(here.objective.dtype).eps * jnp.abs(here.objective)
-        accepted = ~first & jnp.isfinite(there.distance)
-        accepted &= there.objective >= here.objective - rounding
-        failed = ~jnp.isfinite(here.distance) | (~accepted & (s.trials >= MAX_TRIALS))
-        shorter = s.rate * jnp.where(first, 1.0, jnp.where(s.trials == 1, 0.5, 0.2))
-        radius = jnp.where(first, control.radius, s.kl / 2)
-        rate, kl = fit_inside(block, start, here.direction, shorter, radius)
-        # An averaging step is short, and a test on its own draws would bias it.
-        # Nor is there any need to test a step that is within tolerance.
-        done = first & ((control.count > 0) | (here.distance < block.tolerance))
-        eta = block.move(start, here.direction, rate)
-        result = Search(s.trials + 1, eta, rate, kl, here, there, done)
-        stay = s._replace(trials=s.trials + 1, here=here, done=jnp.array(True))
-        result = select(accepted, stay._replace(there=there), result)
-        return select(
-            failed, stay._replace(eta=start, rate=0.0, kl=0.0, there=here), result
-        )
-
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(estimate, start))
-    first = Search(jnp.array(0), start, rate, 0 * rate, blank, blank, jnp.array(False))
-    return lax.while_loop(lambda s: ~s.done, attempt, first)
-
-
-def fit_inside(
-    block: Block, eta: Any, direction: Any, rate: Array, radius: Array
-) -> tuple[Array, Array]:
-    """Halve a rate until its step stays in the domain and the trust region."""
-
-    def halve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        return carry[0] / 2, block.step_kl(eta, direction, carry[0] / 2)
-
-    def outside(carry: tuple[Array, Array]) -> Array:
-        return ~(carry[1] <= radius) & (carry[0] > 1e-30)
-
-    return lax.while_loop(outside, halve, (2 * rate, jnp.full_like(rate, jnp.nan)))
+    def compile(self, work: float) -> Pass:
+        return jit(self.one_pass, work)

@@ -1,7 +1,7 @@
 """CVI as a guide for stock SVI."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,22 +18,18 @@ from numpyro.infer.autoguide import AutoGuide
 
 from cvi.blocks.block import PARAMS, Draw, Inputs, Q
 from cvi.devices.batching import batch_size, batched
-from cvi.engine.step import State, init, step
-from cvi.graph.check.screen import screen
+from cvi.engine.control import State
+from cvi.engine.step import Engine
 from cvi.graph.model import Data, Model, Values
-from cvi.graph.read.arguments import Arguments, is_float, is_key
-from cvi.graph.read.batches import read_subsampling
-from cvi.graph.read.reader import read
-from cvi.infer.feed import Feed, local_entropy
-from cvi.infer.minibatch import choose_route
+from cvi.graph.read.arguments import Arguments
+from cvi.infer.feed import Batches, Feed, make_feed
 from cvi.infer.optimizer import Natural
-from cvi.infer.program import Program, lookup
 from cvi.plan.batches import local_names
-from cvi.plan.choose import Groups, Plan
+from cvi.plan.choose import Choices, Groups, Plan
 from cvi.posterior.posterior import generator
 
-QUANTILE_DRAWS = (1000, 40_000)  # The fewest and the most.
-QUANTILE_WORK = 2e9
+# Quantiles take as many draws as two seconds of work allow, within these bounds.
+QUANTILE_WORK, QUANTILE_DRAWS = 2e9, (1000, 40_000)
 
 
 class AutoCVI(AutoGuide):
@@ -53,8 +49,6 @@ class AutoCVI(AutoGuide):
         super().__init__(model, prefix=prefix)
         self._choices = (families or {}, blocks)
         self._name = f"{prefix}_cvi"
-        self._fitted: tuple[Program, Inputs] | None = None
-        self._fingerprint: Hashable = None
         self._feed: Feed | None = None
         self._origin: tuple[Arguments, np.random.Generator, bool] | None = None
 
@@ -65,55 +59,32 @@ class AutoCVI(AutoGuide):
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         natural: Any = numpyro.param(self._name, partial(self._start, args, kwargs))
-        predicting = numpyro.get_mask() is False
-        if self._feed:
-            return self._call_on_batch(self._feed, natural, (args, kwargs), predicting)
-        plan, inputs = (
-            self._trained(natural) if predicting else self._read(args, kwargs)
-        )
-        params = declare_params(plan.model, inputs.data)
+        feed = self._ready()
+        params = declare_params(feed.plan.model, feed.inputs.data)
         current, params = lax.stop_gradient((natural, params))
-        q = {**current.state.q, PARAMS: params}
-        values, log_q = draw(plan, inputs, q, numpyro.prng_key())
-        if not predicting:
-            carrier = (
-                carry(natural, change(plan, inputs, current, params))
-                if natural.step_size
-                else refuse(natural)
-            )
-            add_factor(f"_{self._name}", log_q + carrier)
-        return emit(plan.model, values)
-
-    def _call_on_batch(
-        self, feed: Feed, natural: Natural, arguments: Arguments, predicting: bool
-    ) -> dict[str, Array]:
-        first = feed.first.batched.plan.model
-        params = declare_params(first, feed.first.inputs.data)
-        current, params = lax.stop_gradient((natural, params))
-        q = {**current.state.q, PARAMS: params}
-        if predicting:
-            plan, inputs, q = feed.posterior(q)
-            values, _ = draw(plan, inputs, q, numpyro.prng_key())
-            if feed.whole:
-                return emit(plan.model, values)
-            # The model draws the locals of new rows from their prior.
-            local = local_names(plan.model, feed.first.batched.plate)
-            return record(
-                plan.model, {n: x for n, x in values.items() if n not in local}
-            )
-        batched, inputs = minibatch = feed.read(arguments)
-        plan, plate, batch = batched.plan, batched.plate, feed.batch(batched, current)
-        q = feed.complete(plan, batch.plain(inputs), q, plate.batch)
+        state = current.state._replace(q={**current.state.q, PARAMS: params})
+        if numpyro.get_mask() is False:
+            return predict(feed, state.q, natural.witness)
+        plan, engine, inputs = feed.read((args, kwargs))
+        batch = engine.batch(inputs, state)
+        given: dict[str, Any] = {PARAMS: params}
+        given |= fit_locals(engine, inputs, state) if engine.locals else {}
+        q: Q = {**state.q, **given}
         values, log_q = draw(plan, batch.plain(inputs), q, numpyro.prng_key())
-        log_q -= (plate.size / plate.batch - 1) * local_entropy(batched, q)
+        for block in engine.locals:  # The model scales their densities to all rows.
+            log_q -= (engine.scale - 1) * block.form.family.entropy(q[block.name]).sum()
         if natural.step_size:
-            gradient, elbo = feed.change(minibatch, batch, current, q)
-            carrier = carry(natural, gradient) + 0 * elbo
+            witness = feed.witness(inputs.data)
+            gradient, elbo = change(engine, inputs, current, given, witness)
+            # A bad batch shows in the loss, so that `stable_update` can skip it.
+            log_q += carry(natural, gradient) + (0 * elbo if engine.plate else 0)
         else:
-            carrier = refuse(natural)
-        add_factor(f"_{self._name}", log_q + carrier)
-        with handlers.substitute(data={plate.name: batch.rows}):
-            numpyro.plate(*plate)  # The model takes these rows from the guide's trace.
+            log_q += refuse(natural)
+        add_factor(f"_{self._name}", log_q)
+        if not engine.plate:
+            return emit(plan.model, values)
+        with handlers.substitute(data={engine.plate.name: jnp.asarray(batch.rows)}):
+            numpyro.plate(*engine.plate)  # The model takes its rows from this trace.
         return record(plan.model, values)
 
     def sample_posterior(
@@ -125,7 +96,9 @@ class AutoCVI(AutoGuide):
         **kwargs: Any,
     ) -> dict[str, Array]:
         """Draw the latent and deterministic sites of the data that were fitted."""
-        plan, inputs, q = self._posterior(params, args, kwargs)
+        plan, inputs, q = self._posterior(
+            params, (args, kwargs) if args or kwargs else None
+        )
         keys = jax.random.split(rng_key, int(np.prod(sample_shape)))
         draws = draw_many(plan, inputs, q, keys)
         return jax.tree.map(lambda x: x.reshape((*sample_shape, *x.shape[1:])), draws)
@@ -136,7 +109,7 @@ class AutoCVI(AutoGuide):
 
     def quantiles(self, params: dict[str, Any], quantiles: Any) -> dict[str, Array]:
         """Estimate each site's quantiles, along a new first axis, from draws."""
-        plan, inputs, q = self._posterior(params, (), {})
+        plan, inputs, q = self._posterior(params)
         count = int(np.clip(QUANTILE_WORK / plan.work, *QUANTILE_DRAWS))
         draws = draw_many(plan, inputs, q, jax.random.split(jax.random.key(0), count))
         return jax.tree.map(
@@ -153,89 +126,29 @@ class AutoCVI(AutoGuide):
         with jax.core.eval_context():
             rng = np.random.default_rng(0) if is_traced(key) else generator(key)
             self._origin = (args, kwargs), copy.deepcopy(rng), jax.enable_x64.value
-            state, data = self._plan((args, kwargs), rng)
+            state, feed = self._plan((args, kwargs), rng), self._ready()
         clock = jax.random.randint(key, (), 0, 2**20)
-        natural = Natural(state, clock, checksum(data))
+        natural = Natural(state, clock, feed.witness(feed.inputs.data))
         return jax.tree.map(lambda x: jnp.array(x, float), natural)
 
-    def _plan(
-        self, arguments: Arguments, rng: np.random.Generator
-    ) -> tuple[State, Data]:
-        """The first state, and the data that it is bound to, if any."""
-        model, choices = self.model, self._choices
-        plates, reading = read_subsampling(model, *arguments)
-        if not reading:
-            self._feed = Feed.of_stream(model, arguments, choices, plates[0])
-            return self._feed.start(rng), []
-        route = choose_route(model, arguments, screen(reading), plates, choices)
-        self._feed = Feed.of_rows(model, arguments, choices, route, rng)
-        if self._feed:
-            return self._feed.start(rng), []
-        self._fingerprint = reading.fingerprint
-        self._fitted = program, inputs = route.program, route.inputs
-        blocks = program.plan.blocks
-        return init(
-            blocks, {x.name: x.start(inputs, rng, 0) for x in blocks}
-        ), inputs.data
+    def _plan(self, arguments: Arguments, rng: np.random.Generator) -> State:
+        self._feed = make_feed(self.model, arguments, Choices.of(*self._choices), rng)
+        return self._feed.start(rng)
 
     def _posterior(
-        self, params: dict[str, Any], args: tuple, kwargs: dict
+        self, params: dict[str, Any], arguments: Arguments | None = None
     ) -> tuple[Plan, Inputs, Q]:
-        natural = params[self._name]
-        q = dict(natural.state.q)
-        if self._feed:
-            names = self._feed.first.batched.plan.model.params
-            q[PARAMS] = {name: params[name] for name in names}
-            return self._feed.posterior(q, args, kwargs)
-        plan, inputs = self._trained(natural, args, kwargs)
-        q[PARAMS] = {name: params[name] for name in plan.model.params}
-        return plan, inputs, q
+        feed, natural = self._ready(), params[self._name]
+        own = {name: params[name] for name in feed.plan.model.params}
+        q = {**natural.state.q, PARAMS: own}
+        return feed.posterior(q, natural.witness, arguments)
 
-    def _setup(self) -> tuple[Program, Inputs]:
-        if self._fitted is None:
+    def _ready(self) -> Feed:
+        if self._feed is None:
             raise RuntimeError(
                 "This AutoCVI has not seen its model yet: call SVI.init."
             )
-        return self._fitted
-
-    def _read(self, args: tuple, kwargs: dict) -> tuple[Plan, Inputs]:
-        """Read the model again, on data that may be new or traced."""
-        (program, inputs), reading = self._setup(), read(self.model, args, kwargs)
-        if reading.fingerprint == self._fingerprint:
-            return program.plan, Inputs(reading.data, inputs.layout)
-        fielded, wide = bool(program.plan.joint.field), program.plan.wide
-        plan = lookup(reading, *self._choices, fielded, wide).plan
-        for name, factor in program.plan.model.factors.items():
-            now = plan.model.factors.get(name)
-            if not now or now.log_prob.shape != factor.log_prob.shape:
-                raise ValueError(
-                    f"Site {name!r} had {factor.log_prob.shape} rows in SVI.init, and "
-                    "others now. AutoCVI needs data of one shape: call SVI.init again."
-                )
-        return plan, Inputs(reading.data, inputs.layout)
-
-    def _trained(
-        self, natural: Natural, args: tuple = (), kwargs: Any = None
-    ) -> tuple[Plan, Inputs]:
-        """The plan with the data of the last step, from which a field is computed."""
-        program, inputs = self._setup()
-        if not program.plan.joint.field:
-            return program.plan, inputs
-        if is_traced(natural.witness):
-            # No error can be raised, so a mismatch spoils the draws.
-            spoil = jnp.where(matches(natural, inputs.data), 1, jnp.nan)
-            data = [x * spoil if is_float(x) else x for x in inputs.data]
-            return program.plan, inputs._replace(data=data)
-        with jax.core.eval_context():
-            if matches(natural, inputs.data):
-                return program.plan, inputs
-            found = self._read(args, kwargs) if args or kwargs else None
-            if found and matches(natural, found[1].data):
-                return found
-        raise ValueError(
-            "These parameters were last updated on other data than SVI.init saw. Pass "
-            "those data to sample_posterior, or call SVI.init with them."
-        )
+        return self._feed
 
 
 def replanned(state: bytes) -> AutoCVI:
@@ -263,35 +176,29 @@ def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
-@jax.jit
-def checksum(data: Data) -> Array:
-    """Each array's mean size, and a mean that depends on its order."""
-    sums = []
-    for x in data:
-        x = jax.random.key_data(x) if is_key(x) else x
-        # An integer scalar is data under `jit` alone.
-        if x.size and (x.ndim or is_float(x)):
-            x = jnp.nan_to_num(x.real.astype(float).ravel(), posinf=0, neginf=0)
-            sums.append((jnp.abs(x).mean(), (x * jnp.cos(jnp.arange(x.size))).mean()))
-    return jnp.array(sums).reshape(-1, 2)
+def predict(feed: Feed, q: Q, witness: Array) -> dict[str, Array]:
+    plan, inputs, q = feed.posterior(q, witness)
+    values, _ = draw(plan, inputs, q, numpyro.prng_key())
+    if not (isinstance(feed, Batches) and feed.order is None):
+        return emit(plan.model, values)
+    # The model draws the locals of a stream's new rows from their prior.
+    local = local_names(plan.model, feed.first.batched.plate)
+    return record(plan.model, {n: x for n, x in values.items() if n not in local})
 
 
-def matches(natural: Natural, data: Data) -> Array:
-    now = checksum(data)
-    return jnp.all(jnp.abs(now - natural.witness) <= 1e-5 * now[:, :1] + 1e-12)
+fit_locals = jax.jit(Engine.fit_locals, static_argnums=0)
 
 
 @partial(jax.jit, static_argnums=0)
-def change(plan: Plan, inputs: Inputs, natural: Natural, params: Values) -> Natural:
-    """The parameter less its value after one step."""
-    keys = jax.random.split(
-        jax.random.key(natural.clock.round().astype(int)), len(plan.blocks)
-    )
-    state = natural.state._replace(q={**natural.state.q, PARAMS: params})
-    state, _ = step(plan.blocks, inputs, state, keys, natural.step_size)
-    state = state._replace(q={name: state.q[name] for name in natural.state.q})
-    after = Natural(state, natural.clock + 1, checksum(inputs.data), natural.step_size)
-    return jax.tree.map(jnp.subtract, natural, after)
+def change(
+    engine: Engine, inputs: Inputs, natural: Natural, given: Q, witness: Array
+) -> tuple[Natural, Array]:
+    """The parameter less its value after one step, and that step's ELBO."""
+    key = jax.random.key(natural.clock.round().astype(int))
+    keys, step_size = jax.random.split(key, len(engine.blocks)), natural.step_size
+    state, info = engine.step(inputs, natural.state, given, keys, step_size or 1.0)
+    after = Natural(state, natural.clock + 1, witness, step_size)
+    return jax.tree.map(jnp.subtract, natural, after), info.shares.sum()
 
 
 @jax.custom_jvp
@@ -323,15 +230,9 @@ def refuse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @partial(jax.jit, static_argnums=0)
 def draw(plan: Plan, inputs: Inputs, q: Q, key: Array) -> tuple[dict[str, Array], Any]:
     """Draw constrained values, and their log density under q."""
-    total = Draw({}, {}, 0.0)
-    # The field comes before the outer latents in a sweep, and after them in a draw.
-    for block, subkey in zip(
-        plan.blocks[::-1], jax.random.split(key, len(plan.blocks)), strict=True
-    ):
-        free, values, log_q = block.sample(inputs, q, subkey, total)
-        total = Draw(
-            {**total.free, **free}, {**total.values, **values}, total.log_q + log_q
-        )
+    total, keys = Draw(), jax.random.split(key, len(plan.blocks))
+    for block, subkey in zip(plan.draw_order, keys, strict=True):
+        total = total.join(block.sample(inputs, q, subkey, total))
     values, log_jacobian = plan.model.constrain(
         total.free, inputs.data, {**q[PARAMS], **total.values}
     )

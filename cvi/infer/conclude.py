@@ -1,37 +1,34 @@
 """From the best start to a `Fit`: correct, judge and collect."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 from numpyro.distributions import ImproperUniform
 
-from cvi.blocks.block import PARAMS, Q
-from cvi.blocks.conditional import FIELD
-from cvi.blocks.joint import OUTER
+from cvi.blocks.block import PARAMS, Block
 from cvi.correct.blocks import assess
 from cvi.correct.correction import Corrector
 from cvi.correct.error import Report
 from cvi.correct.examine import examine, locate
+from cvi.correct.improper import find_improper
 from cvi.correct.joint.collapsed import with_field_draws
 from cvi.correct.joint.maps import View
 from cvi.correct.joint.outcome import Outcome, as_draws
 from cvi.correct.joint.whole import (
     correct_joint,
-    heights,
     is_large,
     leave_joint,
     solved,
 )
-from cvi.correct.parts import parts_of
+from cvi.correct.parts import parts_of, projected
 from cvi.correct.space import join
 from cvi.correct.survey import survey_groups, survey_starts
 from cvi.correct.verdict import Course, Modes, judge
 from cvi.devices.sharded import fetch
-from cvi.engine.recentre import recentre
-from cvi.engine.run import Search
-from cvi.engine.scout import plateaus
+from cvi.engine.search import Search
 from cvi.graph.check.audit import Audit
 from cvi.infer.program import Program
 from cvi.infer.resume import flatten
@@ -41,9 +38,7 @@ from cvi.posterior.part import Part
 from cvi.posterior.posterior import Posterior
 from cvi.results.fit import Fit, History, Source
 
-RIDGE = 1e8  # A ratio of length to width that only rounding holds in check.
-RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
-MOST_DRAWS = 4096  # Of a fit that was interrupted.
+MOST_DRAWS = 4096  # Of a fit that was interrupted; as many as weights begin with.
 
 
 @dataclass(frozen=True)
@@ -57,22 +52,17 @@ class Ending:
     notes: tuple[str, ...]
     corrector: Corrector
 
-    def conclude(self, correct: bool) -> Fit:
+    def conclude(self, view: View, correct: bool) -> Fit:
+        """Correct the q in `view` or, if that is not wanted, only test it."""
         plan, search, corrector = self.program.plan, self.search, self.corrector
         joint, best, reports = plan.joint, search.best, []
-        rising = search.is_rising(best)
-        improper, view, outcome, groups = runaway(plan, best.state.q), None, None, ()
+        rising, improper = search.is_rising(best), find_improper(plan, view)
+        outcome, groups = None, ()
         if plan.factorised and not plan.factorised.exact:
-            q = fetch(best.state.q)
-            reports.append(assess(plan.factorised, search.inputs, q, corrector))
+            reports.append(
+                assess(plan.factorised, view.inputs, fetch(view.q), corrector)
+            )
         if joint.sites:
-            view = View(self.program.maps, search.inputs, best.state.q)
-            improper = improper or plateaus(joint, view.outer, heights(view))
-            if joint.effects and best.converged:
-                centre = view.outer_values(np.zeros((1, joint.outer.size)))
-                values = {name: x[0] for name, x in centre.items()}
-                inputs, climb = recentre(search, joint, values)
-                view = View(view.maps, inputs, climb.state.q)
             if not (joint.outer.size or (joint.field and joint.field.likelihoods)):
                 outcome = solved(view)
             elif correct and not (improper or rising or best.misled):
@@ -85,10 +75,8 @@ class Ending:
         vouched = not plan.factorised and reports[-1].method in ("weights", "moves")
         settled = best.converged or vouched
         course = Course(search.one_step, rising, settled, False, best.misled, improper)
-        modes = survey_starts(plan, search, corrector, view, outcome)._replace(
-            groups=groups
-        )
-        return self.fit(view, outcome, course, reports, modes)
+        modes = survey_starts(plan, search, corrector, view, outcome)
+        return self.fit(view, outcome, course, reports, modes._replace(groups=groups))
 
     def cut_short(self, seconds: float) -> Fit:
         """Give q as it stands, with the draws that so many seconds allow."""
@@ -101,34 +89,37 @@ class Ending:
         course = Course(False, False, search.best.converged, interrupted=True)
         return self.fit(view, outcome, course, [], Modes())
 
-    def block_parts(self) -> list[Part]:
-        plan, search = self.program.plan, self.search
-        if not plan.factorised:
-            return []
-        q = fetch(search.best.state.q)
-        return parts_of(plan.model, plan.factorised, search.inputs, q, search.rng)
+    def parts(self, view: View, outcome: Outcome | None) -> tuple[Part, ...]:
+        plan, parts = self.program.plan, []
+        if plan.factorised:
+            q, rng = fetch(view.q), self.search.rng
+            parts += parts_of(plan.model, plan.factorised, view.inputs, q, rng)
+        if outcome and (blocks := plan.projection):
+            return *parts, projected(
+                plan.model, blocks, view.inputs, view.q, outcome.part
+            )
+        return (*parts, outcome.part) if outcome else tuple(parts)
 
     def fit(
         self,
-        view: View | None,
+        view: View,
         outcome: Outcome | None,
         course: Course,
         reports: list[Report],
         modes: Modes,
     ) -> Fit:
         plan, search, best = self.program.plan, self.search, self.search.best
-        params = dict((view or best.state).q.get(PARAMS, {}))
-        parts = (*self.block_parts(), *([outcome.part] if outcome else []))
-        posterior = Posterior(parts, jax.device_get(params))
+        params = jax.device_get(dict(view.q.get(PARAMS, {})))
+        posterior = Posterior(self.parts(view, outcome), params)
         witness = outcome.witness if outcome else None
         flaws = examine(self.audit, plan, posterior, witness, search.rng)
         if not best.converged or search.step_size < 1:  # Only a full step is exact.
             flaws = flaws._replace(inexact=())
         reports = [locate(x, self.audit, posterior, search.rng) for x in reports]
-        names = [block.name for block in self.program.blocks]
+        names = [block.name for block in search.blocks]
         shares = dict(zip(names, best.settled_shares, strict=True))
         if outcome and outcome.elbo is not None:
-            shares |= {FIELD: 0.0, OUTER: outcome.elbo}
+            shares = with_total(shares, plan.joint_blocks, outcome.elbo)
         unknown = course.interrupted or course.improper or has_flat_prior(plan)
         return Fit(
             posterior,
@@ -164,18 +155,24 @@ def has_flat_prior(plan: Plan) -> bool:
     return any(f.kind is ImproperUniform or not f.parameters for f in priors)
 
 
+def with_total(
+    shares: dict[str, float], blocks: Sequence[Block], total: float
+) -> dict[str, float]:
+    """Replace the shares of some blocks by a better figure for their sum."""
+    return shares | {block.name: 0.0 for block in blocks} | {blocks[0].name: total}
+
+
 def evidence(
     plan: Plan, shares: dict[str, float], reports: list[Report]
 ) -> tuple[float, float]:
     """The ELBO, with each tested part's share replaced by its evidence."""
-    shares, variance = dict(shares), 0.0
+    variance = 0.0
     for report in reports:
         if report.method != "exact":
             blocks = plan.joint_blocks
             if plan.factorised and report.sites != plan.joint.sites:
                 blocks = plan.factorised.blocks
-            shares |= {block.name: 0.0 for block in blocks}
-            shares[blocks[0].name] = report.log_evidence
+            shares = with_total(shares, blocks, report.log_evidence)
             variance += report.log_evidence_error**2
     return float(sum(shares.values())), float(np.sqrt(variance))
 
@@ -187,15 +184,3 @@ def history(search: Search) -> History:
         [np.array(climb.rates) for climb in search.climbs],
         kept=[climb is best for climb in search.climbs].index(True),
     )
-
-
-def runaway(plan: Plan, q: Q) -> tuple[str, ...]:
-    """Name the outer latents that are, or lie along a ridge that is, without bound."""
-    if OUTER not in q:
-        return ()
-    root = np.asarray(q[OUTER].root)
-    sd = np.abs(root).max(axis=1)
-    axes, lengths, _ = np.linalg.svd(np.nan_to_num(root / sd[:, None]))
-    ridge = (lengths[-1] < lengths[0] / RIDGE) & (np.abs(axes[:, -1]) > 0.01)
-    flags = plan.joint.outer.unpack(ridge | ~(sd < RUNAWAY))
-    return tuple(name for name, flag in flags.items() if flag.any())

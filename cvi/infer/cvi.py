@@ -12,42 +12,26 @@ from jax import Array
 from jax.sharding import Mesh
 
 from cvi.correct.correction import Corrector
-from cvi.correct.error import ENOUGH_ESS
-from cvi.correct.joint.maps import View
-from cvi.correct.joint.whole import first_space, heights, is_large
-from cvi.devices.compile import CHEAP
 from cvi.devices.scope import working
 from cvi.devices.sharded import line
-from cvi.engine.passes import BatchSearch
-from cvi.engine.run import ROUNDS, Search
-from cvi.engine.scout import scout
 from cvi.graph.check.audit import Audit
-from cvi.graph.check.diagnose import diagnose, refuse_underivable
+from cvi.graph.check.diagnose import diagnose
 from cvi.graph.check.screen import screen
 from cvi.graph.read.arguments import Arguments
-from cvi.graph.read.batches import read_subsampling, refuse_escapes, subsampled_plates
+from cvi.graph.read.batches import refuse_escapes, subsampled_plates
 from cvi.infer.conclude import Ending
+from cvi.infer.fitting import fit_q, make_search
 from cvi.infer.interrupts import Interrupts
 from cvi.infer.mesh import MakeSource, read_on_mesh
-from cvi.infer.minibatch import (
-    Choices,
-    Route,
-    choose_route,
-    compile_passes,
-    refuse_stream,
-)
-from cvi.infer.program import Program, warm_up
 from cvi.infer.progress import Progress
 from cvi.infer.resume import restore
-from cvi.plan.choose import Groups
+from cvi.infer.route import Route, choose_route, read_whole, refuse_stream
+from cvi.plan.choose import Choices, Groups
 from cvi.plan.table import Table
 from cvi.posterior.posterior import generator
 from cvi.results.fit import Fit, Source
 
 LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.
-COSTLY = 3e6  # The work in one density above which starts are few.
-MOST_ROUNDS = 10  # Of starts, while no two have found the best optimum.
-SCOUT_WORK, SCOUTED = 2e8, (8, 2048)  # For a scan of θ, and the range of its points.
 
 
 @dataclass(frozen=True)
@@ -106,13 +90,14 @@ class CVI:
 
         Ctrl-C returns the fit so far, or raises `KeyboardInterrupt` if there is none.
         """
-        rng = generator(rng_key)
+        rng, choices = generator(rng_key), Choices.of(self.families, self.blocks)
         with working(), Interrupts() as interrupts:
-            route, source = self._read((args, kwargs), rng)
+            plan, source = self._read((args, kwargs), rng)
             with Progress(interrupts, self.progress_bar) as progress:
-                fit = self._fit(route(True), source, rng, progress)
-                # Only where no start has an ELBO, so that there is no fit to judge.
-                fit = fit or self._fit(route(False), source, rng, progress)
+                fit = self._fit(plan(choices), source, rng, progress)
+                if fit is None:  # No start had an ELBO, so there was no fit to judge.
+                    route = plan(choices._replace(field=False))
+                    fit = self._fit(route, source, rng, progress)
         assert fit
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
@@ -120,10 +105,10 @@ class CVI:
 
     def _read(
         self, arguments: Arguments, rng: np.random.Generator
-    ) -> tuple[Callable[[bool], Route], MakeSource]:
-        model, choices = self.model, (self.families or {}, self.blocks)
+    ) -> tuple[Callable[[Choices], Route], MakeSource]:
+        model = self.model
         if self.mesh is None:
-            return router(model, arguments, choices), partial(Source, model, arguments)
+            return router(model, arguments), partial(Source, model, arguments)
         settings: list[Any] = [rng.bit_generator.state, family_names(self.families)]
         settings += [self.blocks, self.step_size, self.max_steps, self.num_starts]
         settings += [self.correct, self.effective_draws]
@@ -133,9 +118,7 @@ class CVI:
         )
         # On a mesh no plate is subsampled.
         refuse_escapes(model, *arguments, subsampled_plates(model, *arguments))
-        return partial(
-            choose_route, model, arguments, screen(reading), (), choices
-        ), source
+        return partial(choose_route, model, arguments, screen(reading), ()), source
 
     def _fit(
         self,
@@ -147,22 +130,21 @@ class CVI:
         """None if the model has a density, but no start of its field has an ELBO."""
         reading, program, inputs, _, notes = route
         plan, interrupts = program.plan, progress.interrupts
-        search, audit = self._search(route, rng), Audit(reading, plan.model)
+        search = make_search(route, rng, self.max_steps, float(self.step_size or 1))
+        search.report, audit = progress.step, Audit(reading, plan.model)
         corrector = Corrector(
             plan.joint.sites, self.effective_draws, rng, progress.watch
         )
         origin = source(plan.model, inputs.data)
         ending = Ending(program, search, audit, origin, notes, corrector)
+        resume = partial(restore, self.init._resume if self.init else {})
         interrupts.patient = False
         try:
-            self._climb(route, search, audit, progress)
-            if search.climbs:
-                fit = ending.conclude(self.correct)
-                most = MOST_ROUNDS * default_starts(program)
-                if self._may_be_local(fit, program) and search.improve(most):
-                    corrector.spent = 0.0
-                    return ending.conclude(self.correct)
-                return fit
+            view = fit_q(
+                program, search, audit, self.num_starts, resume, interrupts.check
+            )
+            if view:
+                return ending.conclude(view, self.correct)
         except KeyboardInterrupt:
             if not search.climbs:
                 raise
@@ -171,56 +153,6 @@ class CVI:
         if plan.joint.field and share < 1:
             return None
         raise ValueError(fault or NO_START.format(list(plan.model.latents)))
-
-    def _may_be_local(self, fit: Fit, program: Program) -> bool:
-        """A correction can fail because the starts agreed on a poor optimum."""
-        plan = program.plan
-        failed = self.correct and fit.diagnostics.ess < ENOUGH_ESS
-        settled = self.num_starts or plan.unique or plan.factorised
-        return failed and not settled and plan.work < COSTLY
-
-    def _search(self, route: Route, rng: np.random.Generator) -> Search:
-        _, program, inputs, minibatch, _ = route
-        plan, step_size = program.plan, float(self.step_size or 1)
-        one_step = plan.exact and not plan.model.params and step_size == 1
-        kind: Callable[..., Search] = Search
-        if minibatch:
-            passes = compile_passes(minibatch.batched, plan)
-            kind = partial(BatchSearch, passes=passes, batch_inputs=minibatch.inputs)
-        return kind(
-            program.blocks,
-            program.step,
-            inputs,
-            rng,
-            self.max_steps,
-            step_size,
-            one_step,
-        )
-
-    def _climb(
-        self, route: Route, search: Search, audit: Audit, progress: Progress
-    ) -> None:
-        program, plan = route.program, route.program.plan
-        starts = self.num_starts or default_starts(program)
-        # Mean field is seldom trusted, so many starts would not change its verdict.
-        rounds = ROUNDS if plan.factorised else MOST_ROUNDS
-        most = starts if self.num_starts or plan.unique else rounds * starts
-        search.report = progress.step
-        try:
-            if not route.minibatch:
-                warm_up(program, search, audit)
-            progress.interrupts.check()
-            search.run(
-                starts, most, partial(restore, self.init._resume if self.init else {})
-            )
-        except (NotImplementedError, TypeError, ValueError) as error:
-            refuse_underivable(plan.model, search.inputs.data, error)
-            raise
-        if plan.joint.outer.size and search.climbs:
-            view = View(program.maps, search.inputs, search.best.state.q)
-            if not (plan.tame and is_large(view)):
-                count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
-                scout(search, plan.joint, heights(view), view.is_lost, count)
 
 
 NO_START = (
@@ -232,18 +164,18 @@ NO_START = (
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
     with working():
-        _, program, inputs, _, notes = router(model, (args, kwargs), ({}, None))(True)
+        _, program, inputs, _, notes = router(model, (args, kwargs))(Choices())
         return program.plan.table(inputs) + Table((), (), notes)
 
 
 def router(
-    model: Callable[..., Any], arguments: Any, choices: Choices
-) -> Callable[[bool], Route]:
+    model: Callable[..., Any], arguments: Arguments
+) -> Callable[[Choices], Route]:
     """Read a model once, to be planned with a field or without."""
-    plates, whole = read_subsampling(model, *arguments)
+    plates, whole = read_whole(model, arguments)
     if not whole:
         raise refuse_stream(plates[0])
-    return partial(choose_route, model, arguments, screen(whole), plates, choices)
+    return partial(choose_route, model, arguments, whole, plates)
 
 
 def family_names(families: Mapping[str, Any] | None) -> list[tuple[str, str]]:
@@ -252,11 +184,3 @@ def family_names(families: Mapping[str, Any] | None) -> list[tuple[str, str]]:
         (site, getattr(family, "__name__", type(family).__name__))
         for site, family in (families or {}).items()
     )
-
-
-def default_starts(program: Program) -> int:
-    if program.plan.unique:
-        return 1
-    work = program.plan.work
-    few = program.plan.tame or program.plan.factorised
-    return 6 if work < CHEAP else 4 if work < COSTLY or not few else 2

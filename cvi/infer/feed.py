@@ -1,94 +1,158 @@
-"""What `AutoCVI` needs to step on batches: the plate's rows, or the caller's stream."""
+"""The data that `AutoCVI` steps on: all rows, a plate's batches, or a stream."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from cvi.blocks.block import Inputs, Q
-from cvi.engine import schedule as schedules
-from cvi.engine.batch_step import (
-    Batch,
-    Pacing,
-    batch_step,
-    local_starts,
-    settle,
-    stalls,
-    start,
-    take,
-)
-from cvi.engine.step import State
+from cvi.engine.control import State
+from cvi.engine.passes import start
+from cvi.engine.step import ORDER, Engine
+from cvi.engine.sweep import settle, with_local_starts
 from cvi.graph.check.screen import screen
-from cvi.graph.read.arguments import Arguments
-from cvi.graph.read.batches import Plate, Resized, on_rows, read_batch
+from cvi.graph.model import Data
+from cvi.graph.read.arguments import Arguments, is_float, is_key
+from cvi.graph.read.batches import Resized, read_batch, read_subsampling
 from cvi.graph.read.reader import read
-from cvi.infer.minibatch import Choices, Minibatch, Route, plan_batch, plan_stream
-from cvi.infer.optimizer import Natural
-from cvi.infer.program import lookup
-from cvi.plan.batches import Batched, local_blocks, pooled
-from cvi.plan.choose import Plan
+from cvi.infer.program import program_for, recall
+from cvi.infer.route import Minibatch, choose_route, plan_batch, plan_stream
+from cvi.plan.batches import local_blocks, pooled
+from cvi.plan.choose import Choices, Plan
 
-SCHEDULE = "schedule"
-LEAST_MEMORY = (
-    1 / 2
-)  # The caller may stop within a pass, where noise has not cancelled.
+LEAST_MEMORY = 1 / 2  # The caller may stop within a pass, before noise has cancelled.
+
+
+class Stage(NamedTuple):
+    """What one step works on."""
+
+    plan: Plan
+    engine: Engine
+    inputs: Inputs
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class Feed(ABC):
     model: Callable[..., Any]
-    choices: Choices
-    first: Minibatch  # Of `SVI.init`.
+    plan: Plan  # Of `SVI.init`, like the next two.
+    inputs: Inputs
     fingerprint: Hashable
-    order: np.ndarray | None  # In which every pass takes the rows; None for a stream.
-    whole: tuple[Plan, Inputs] | None = None  # Of all rows, unless they stream.
 
-    @classmethod
-    def of_stream(
-        cls,
-        model: Callable[..., Any],
-        arguments: Arguments,
-        choices: Choices,
-        plate: Plate,
-    ) -> "Feed":
-        reading = read_batch(model, *arguments, plate)
-        first = plan_stream(screen(reading), plate, choices)
-        return cls(model, choices, first, reading.fingerprint, None)
+    @abstractmethod
+    def start(self, rng: np.random.Generator) -> State: ...
 
-    @classmethod
-    def of_rows(
-        cls,
-        model: Callable[..., Any],
-        arguments: Arguments,
-        choices: Choices,
-        route: Route,
-        rng: np.random.Generator,
-    ) -> "Feed | None":
-        if not route.minibatch:
-            return None
-        plate = route.minibatch.batched.plate
-        fingerprint = read_batch(model, *arguments, plate).fingerprint
-        order, whole = rng.permutation(plate.size), pooled(route.program.plan)
-        return cls(
-            model, choices, route.minibatch, fingerprint, order, (whole, route.inputs)
+    @abstractmethod
+    def read(self, arguments: Arguments) -> Stage:
+        """Read the model again, on data that may be new or traced."""
+
+    @abstractmethod
+    def posterior(
+        self, q: Q, witness: Array, arguments: Arguments | None = None
+    ) -> tuple[Plan, Inputs, Q]:
+        """All of q, with the data that its draws need."""
+
+    def witness(self, data: Data) -> Array:
+        """A checksum of the data that q is bound to."""
+        return checksum([])
+
+
+def make_feed(
+    model: Callable[..., Any],
+    arguments: Arguments,
+    choices: Choices,
+    rng: np.random.Generator,
+) -> Feed:
+    plates, whole = read_subsampling(model, *arguments)
+    if whole:
+        route = choose_route(model, arguments, screen(recall(whole)), plates, choices)
+        plan, inputs, first = route.program.plan, route.inputs, route.minibatch
+        if not first:
+            return AllRows(model, plan, inputs, whole.fingerprint)
+    reading = read_batch(model, *arguments, plates[0])
+    if not whole:
+        first = plan_stream(screen(recall(reading)), plates[0], choices)
+        return Batches(
+            model, first.batched.plan, first.inputs, reading.fingerprint, first
+        )
+    order = rng.permutation(plates[0].size)
+    return Batches(
+        model, pooled(plan.model, plan), inputs, reading.fingerprint, first, order
+    )
+
+
+class AllRows(Feed):
+    def start(self, rng: np.random.Generator) -> State:
+        q = {block.name: block.start(self.inputs, rng, 0) for block in self.plan.blocks}
+        return Engine.on_all_rows(self.plan.blocks).begin(q)
+
+    def read(self, arguments: Arguments) -> Stage:
+        plan, reading = self.plan, read(self.model, *arguments)
+        if reading.fingerprint != self.fingerprint:
+            plan = program_for(recall(reading).build(), plan.choices).plan
+        for name, factor in self.plan.model.factors.items():
+            now = plan.model.factors.get(name)
+            if not now or now.log_prob.shape != factor.log_prob.shape:
+                raise ValueError(
+                    f"Site {name!r} had {factor.log_prob.shape} rows in SVI.init, and "
+                    "others now. AutoCVI needs data of one shape: call SVI.init again."
+                )
+        inputs = self.inputs._replace(data=reading.data)
+        return Stage(plan, Engine.on_all_rows(plan.blocks), inputs)
+
+    def posterior(
+        self, q: Q, witness: Array, arguments: Arguments | None = None
+    ) -> tuple[Plan, Inputs, Q]:
+        """A field is computed from the data, which must be those of the last step."""
+        plan, inputs = self.plan, self.inputs
+        if not plan.joint.field:
+            return plan, inputs, q
+        if isinstance(witness, jax.core.Tracer):
+            # No error can be raised, so a mismatch spoils the draws.
+            spoil = jnp.where(matches(witness, inputs.data), 1, jnp.nan)
+            data = [x * spoil if is_float(x) else x for x in inputs.data]
+            return plan, inputs._replace(data=data), q
+        with jax.core.eval_context():
+            if matches(witness, inputs.data):
+                return plan, inputs, q
+            found = self.read(arguments) if arguments else None
+            if found and matches(witness, found.inputs.data):
+                return found.plan, found.inputs, q
+        raise ValueError(
+            "These parameters were last updated on other data than SVI.init saw. Pass "
+            "those data to sample_posterior, or call SVI.init with them."
+        )
+
+    def witness(self, data: Data) -> Array:
+        return checksum(data)
+
+
+@dataclass(frozen=True, eq=False)
+class Batches(Feed):
+    """`plan` and `inputs` are those of all rows or, in a stream, of the first batch."""
+
+    first: Minibatch
+    order: np.ndarray | None = None  # Of the rows in every pass; None for a stream.
+
+    def engine(self, minibatch: Minibatch) -> Engine:
+        """A stream keeps the pace of its first batch, though a later one be shorter."""
+        paced = self.first if self.order is None else minibatch
+        return Engine.on_batches(
+            minibatch.batched, paced.batched.plate.steps, LEAST_MEMORY
         )
 
     def start(self, rng: np.random.Generator) -> State:
         batched, inputs = self.first
-        _, size, batch = batched.plate
-        rows = np.arange(batch) if self.order is None else self.order[:batch]
-        data = on_rows(inputs.data, rows, np.full(batch, size / batch))
-        q = start(batched, inputs._replace(data=data), rng, 0)
-        controls: Any = {SCHEDULE: schedules.begin(q, stalls(batched)[0])}
-        return State(q, controls)
+        count = batched.plate.batch
+        rows = np.arange(count) if self.order is None else self.order[:count]
+        return self.engine(self.first).begin(start(batched, inputs, rows, rng, 0))
 
-    def read(self, arguments: Arguments) -> Minibatch:
-        """Read the model again, on a batch that may be new, traced or shorter."""
+    def read(self, arguments: Arguments) -> Stage:
         batched, inputs = self.first
         plate = batched.plate
         try:
@@ -98,67 +162,51 @@ class Feed:
                 raise
             plate = error.plate
             reading = read_batch(self.model, *arguments, plate)
-        if reading.fingerprint == self.fingerprint:
-            return Minibatch(batched, inputs._replace(data=reading.data))
-        return plan_batch(reading, plate, self.choices, bool(batched.plan.joint.field))
-
-    def batch(self, batched: Batched, natural: Natural) -> Batch:
-        order = None if self.order is None else jnp.asarray(self.order)
-        return take(batched.plate, order, natural.state.controls[SCHEDULE].count)
-
-    def change(
-        self, minibatch: Minibatch, batch: Batch, natural: Natural, q: Q
-    ) -> tuple[Natural, Array]:
-        """The parameter less its value after one step, and the batch's ELBO."""
-        plate = (self.first if self.order is None else minibatch).batched.plate
-        return change(
-            minibatch.batched, plate.steps, minibatch.inputs, batch, natural, q
+        found = Minibatch(batched, inputs._replace(data=reading.data))
+        if reading.fingerprint != self.fingerprint:
+            found = plan_batch(recall(reading), plate, batched.plan.choices)
+        inputs = found.inputs._replace(layout={**inputs.layout, ORDER: self.order})
+        inputs = with_local_starts(
+            found.batched.locals, inputs, np.random.default_rng(0)
         )
+        return Stage(found.batched.plan, self.engine(found), inputs)
 
     def posterior(
-        self, q: Q, args: tuple = (), kwargs: Any = None
+        self, q: Q, witness: Array, arguments: Arguments | None = None
     ) -> tuple[Plan, Inputs, Q]:
-        """All of q, with the locals of the given data, or else of the first."""
-        batched, inputs = self.first
-        given = bool(args or kwargs) and bool(batched.locals)
-        if self.whole:
-            (plan, inputs), rows = self.whole, batched.plate.size
-            if given:
-                reading = read(self.model, args, kwargs)
-                plan = pooled(
-                    lookup(reading, *self.choices, bool(plan.joint.field)).plan
-                )
-                inputs = inputs._replace(data=reading.data)
-        else:
-            batched, inputs = self.read((args, kwargs)) if given else self.first
-            plan, rows = batched.plan, batched.plate.batch
-        return plan, inputs, self.complete(plan, inputs, q, rows)
-
-    def complete(self, plan: Plan, inputs: Inputs, q: Q, rows: int) -> Q:
-        """Add the local blocks of a plan, fitted to its inputs."""
-        blocks = local_blocks(plan, self.first.batched.plate)
-        if not blocks:
-            return q
-        inputs = local_starts(blocks, inputs, np.random.default_rng(0))
-        return {**q, **settled(blocks, inputs, q, rows)}
+        """With the locals of the given data, or else of the first."""
+        plan, inputs, plate = self.plan, self.inputs, self.first.batched.plate
+        rows = plate.batch if self.order is None else plate.size
+        if not self.first.batched.locals:
+            return plan, inputs, q
+        if arguments and self.order is None:
+            plan, engine, inputs = self.read(arguments)
+            rows = (engine.plate or plate).batch
+        elif arguments:
+            reading = recall(read(self.model, *arguments))
+            model, inputs = reading.build(), inputs._replace(data=reading.data)
+            plan = pooled(model, program_for(model, plan.choices).plan)
+        blocks = local_blocks(plan, plate)
+        started = with_local_starts(blocks, inputs, np.random.default_rng(0))
+        return plan, inputs, {**q, **settled(blocks, started, q, rows)}
 
 
 settled = jax.jit(settle, static_argnums=(0, 3))
 
 
-def local_entropy(batched: Batched, q: Q) -> Array | float:
-    return sum(b.form.family.entropy(q[b.name]).sum() for b in batched.locals)
+@jax.jit
+def checksum(data: Data) -> Array:
+    """Each array's mean size, and a mean that depends on its order."""
+    sums = []
+    for x in data:
+        x = jax.random.key_data(x) if is_key(x) else x
+        # An integer scalar is data under `jit` alone.
+        if x.size and (x.ndim or is_float(x)):
+            x = jnp.nan_to_num(x.real.astype(float).ravel(), posinf=0, neginf=0)
+            sums.append((jnp.abs(x).mean(), (x * jnp.cos(jnp.arange(x.size))).mean()))
+    return jnp.array(sums).reshape(-1, 2)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def change(
-    batched: Batched, steps: int, inputs: Inputs, batch: Batch, natural: Natural, q: Q
-) -> tuple[Natural, Array]:
-    key = jax.random.key(natural.clock.round().astype(int))
-    schedule: Any = natural.state.controls[SCHEDULE]
-    pacing = Pacing(steps, LEAST_MEMORY, natural.step_size)
-    q, schedule, elbo = batch_step(batched, inputs, batch, q, schedule, key, pacing)
-    controls: Any = {SCHEDULE: schedule}
-    state = State(q, controls)
-    after = Natural(state, natural.clock + 1, natural.witness, natural.step_size)
-    return jax.tree.map(jnp.subtract, natural, after), elbo
+def matches(witness: Array, data: Data) -> Array:
+    now = checksum(data)
+    return jnp.all(jnp.abs(now - witness) <= 1e-5 * now[:, :1] + 1e-12)

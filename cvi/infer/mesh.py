@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 
 from cvi.devices.processes import digest, exchange, join, owners, require_same
 from cvi.devices.sharded import fetch, is_sharded, replicate, shard
-from cvi.graph.check.screen import built
 from cvi.graph.model import Data, Model
 from cvi.graph.read.arguments import Arguments, is_key, splits
 from cvi.graph.read.closures import may_be_rounded, with_new_views
 from cvi.graph.read.reader import Reading, read, read_with
+from cvi.infer.program import recall
 from cvi.results.outline import survey
 from cvi.results.rows import find_ties
 from cvi.results.signature import sign
@@ -44,15 +44,14 @@ def read_on_mesh(
         )
     if np.ptp(owners(mesh)):
         return read_parts(function, arguments, mesh, rows, settings)
-    reading = read(function, *arguments)
-    model = built(reading.fingerprint, reading.build)
-    length = count_rows(model)
+    reading = recall(read(function, *arguments))
+    length = count_rows(reading.build())
     data = [
         shard(x, mesh) if np.shape(x)[:1] == (length,) else place(x, mesh)
         for x in reading.data
     ]
     return (
-        replace(reading, data=data, build=lambda: model),
+        replace(reading, data=data),
         lambda model, _: Source(function, arguments, model, reading.data),
     )
 
@@ -117,7 +116,7 @@ def read_parts(
         signature = sign(function, merge(blanks))
         return Source(function, None, model, kept, record, signature)
 
-    return replace(reading, data=data), source
+    return replace(recall(reading), data=data), source
 
 
 def argument_names(function: Function, merge: Callable, count: int) -> list[tuple]:

@@ -10,7 +10,7 @@ from jax import Array
 from numpyro.optim import Adam
 
 from cvi.devices.batching import select
-from cvi.engine.step import State
+from cvi.engine.control import State
 
 
 @jax.tree_util.register_dataclass
@@ -104,5 +104,5 @@ def take(natural: Natural, gradient: Natural) -> Natural:
         )
         for name, control in moved.state.controls.items()
     }
-    state = select(finite.all(), State(moved.state.q, controls), natural.state)
+    state = select(finite.all(), moved.state._replace(controls=controls), natural.state)
     return Natural(state, moved.clock, moved.witness)

@@ -1,104 +1,71 @@
 """A plan with its compiled programs, kept for the next run of the same computation."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any
-from weakref import WeakSet
+from functools import partial
+from threading import Lock
 
-import numpy as np
+from cachetools import LRUCache, cached
 from jax.sharding import Mesh
 
-from cvi.blocks.block import Block, Inputs
+from cvi.blocks.block import Inputs
 from cvi.blocks.params import ParamBlock
-from cvi.correct.joint.maps import Maps, View
-from cvi.correct.joint.whole import first_calls
-from cvi.devices.compile import precompile
+from cvi.correct.joint.maps import Maps
 from cvi.devices.sharded import is_sharded
-from cvi.engine.run import Search, Step, compile_step
-from cvi.engine.spread import SpreadStep, spread_jit
-from cvi.engine.step import init
-from cvi.graph.check.audit import Audit
+from cvi.engine.spread import SpreadPass, spread_jit
+from cvi.engine.step import Engine, Pass
+from cvi.graph.model import Model, per_model
 from cvi.graph.read.reader import Reading
-from cvi.plan.choose import Groups, Plan, make_plan
+from cvi.plan.choose import Choices, Plan, make_plan
 
-KEPT = 8
+# The library's one cache. Whatever is planned or compiled for a model is in that
+# model's memo, and goes with it. A few suffice to compare models, or to cross-validate.
+models: LRUCache = LRUCache(8)
 
 
-@dataclass(frozen=True, eq=False)
+@cached(models, key=lambda reading: reading.fingerprint, lock=Lock())
+def model_of(reading: Reading) -> Model:
+    return reading.build()
+
+
+def recall(reading: Reading) -> Reading:
+    """The same reading, with the model of an earlier run of this computation."""
+    model = model_of(reading)
+    return replace(reading, build=lambda: model)
+
+
+@dataclass(eq=False)
 class Program:
     plan: Plan
-    blocks: tuple[Block, ...]  # The plan's, after one for any `param` sites.
-    step: Step
+    engine: Engine  # Its blocks are the plan's, after one for any `param` sites.
+    one_pass: Pass
     maps: Maps
+    warm: bool = False  # Whether nothing is left to compile ahead of a run.
 
 
-programs: OrderedDict[Hashable, Program] = OrderedDict()
-warm: WeakSet[Program] = WeakSet()
+@per_model
+def program_for(model: Model, choices: Choices) -> Program:
+    plan = make_plan(model, choices)
+    params = [ParamBlock(model, plan.blocks)] if model.params else []
+    engine = Engine.on_all_rows([*params, *plan.blocks])
+    work = max(plan.work, plan.joint.work)
+    return Program(plan, engine, engine.compile(work), Maps(plan.joint))
 
 
-def lookup(
-    reading: Reading,
-    families: Mapping[str, Any],
-    groups: Groups,
-    use_field: bool,
-    wide: bool = False,
-) -> Program:
-    choices = tuple(families.items()), tuple(map(tuple, groups or ())), use_field, wide
-    key = (reading.fingerprint, choices)
-    program = programs.pop(key, None)
-    if program is None:
-        plan = make_plan(reading.build(), families, groups, use_field, wide)
-        blocks = plan.blocks
-        if plan.model.params:
-            blocks = (ParamBlock(plan.model, blocks), *blocks)
-        program = Program(
-            plan,
-            blocks,
-            compile_step(blocks, max(plan.work, plan.joint.work)),
-            Maps(plan.joint),
-        )
-    programs[key] = program
-    if len(programs) > KEPT:
-        programs.popitem(last=False)
-    return program
-
-
-@lru_cache(maxsize=KEPT)
-def spread(program: Program, mesh: Mesh, rows: int) -> Program:
-    step = SpreadStep(program.step, mesh, rows)
+@per_model
+def spread(model: Model, program: Program, mesh: Mesh, rows: int) -> Program:
+    one_pass = SpreadPass(program.engine, mesh, rows)
     maps = Maps(program.plan.joint, partial(spread_jit, mesh, rows))
-    program = replace(program, step=step, maps=maps)
-    warm.add(program)  # Its step and maps compile when they are first called.
-    return program
+    return replace(program, one_pass=one_pass, maps=maps, warm=True)
 
 
-def prepare(
-    reading: Reading,
-    families: Mapping[str, Any],
-    groups: Groups,
-    use_field: bool = True,
-) -> tuple[Program, Inputs]:
+def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
     """Plan a model, without its field if the data make that too costly."""
-    program = lookup(reading, families, groups, use_field)
-    if use_field and program.plan.needs_wider_field(reading.data):
-        program = lookup(reading, families, groups, use_field, wide=True)
-    if inputs := program.plan.inputs(reading.data):
-        if rows := next(filter(is_sharded, inputs.data), None):
-            program = spread(program, rows.mesh, rows.length)
-        return program, inputs
-    return prepare(reading, families, groups, use_field=False)
-
-
-def warm_up(program: Program, search: Search, audit: Audit) -> None:
-    """Before a program's first run, compile its parts side by side."""
-    joint, inputs, rng = program.plan.joint, search.inputs, np.random.default_rng(0)
-    if program in warm or not joint.sites or program.plan.factorised:
-        return
-    warm.add(program)
-    q = {block.name: block.start(inputs, rng, 0) for block in program.blocks}
-    state = init(program.blocks, q)
-    step = program.step, replace(search, rng=rng).arguments(state)
-    maps = first_calls(View(program.maps, inputs, q))
-    precompile(*maps, step, (audit.program, audit.arguments()))
+    model = reading.build()
+    program = program_for(model, choices)
+    if choices.field and program.plan.needs_wider_field(reading.data):
+        program = program_for(model, choices._replace(wide=True))
+    if not (inputs := program.plan.inputs(reading.data)):
+        return prepare(reading, choices._replace(field=False))
+    if rows := next(filter(is_sharded, inputs.data), None):
+        program = spread(model, program, rows.mesh, rows.length)
+    return program, inputs

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from cvi.engine.run import Climb
+from cvi.engine.climb import Climb
 from cvi.infer.interrupts import Interrupts
 
 

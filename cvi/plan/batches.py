@@ -1,15 +1,16 @@
 """Split a plan on one batch into global blocks, which average, and local ones."""
 
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from numpyro.distributions import ImproperUniform
 
 from cvi.blocks.block import Block
 from cvi.blocks.family import FamilyBlock
-from cvi.blocks.joint import FieldBlock
+from cvi.blocks.field import FieldBlock
 from cvi.blocks.pooled import PooledBlock
-from cvi.graph.model import Model
+from cvi.graph.model import Model, per_model
 from cvi.graph.read.batches import Plate
 from cvi.plan.choose import Plan
 
@@ -36,6 +37,19 @@ class Batched:
         return self.plan.exact and not self.plan.model.params
 
     @property
+    def creeps(self) -> bool:
+        """Whether family blocks are coupled, so that each waits on the others."""
+        return bool(self.plan.factorised and len(self.plan.factorised.blocks) > 1)
+
+    @cached_property
+    def tolerance(self) -> float:
+        """In KL; about a twentieth of an sd in each coordinate."""
+        joint = self.plan.joint
+        forms = (x.form for x in self.globals if isinstance(x, FamilyBlock))
+        size = sum(math.prod(form.eta_shape) for form in forms) + joint.outer.size
+        return 0.005 + 0.002 * (size + (joint.field.packing.size if joint.field else 0))
+
+    @property
     def note(self) -> str:
         name, size, batch = self.plate
         note = f"Each step reads {batch:,} of the {size:,} rows of plate {name!r}."
@@ -45,8 +59,8 @@ class Batched:
         return note
 
 
-@lru_cache(maxsize=16)
-def pooled(plan: Plan) -> Plan:
+@per_model
+def pooled(model: Model, plan: Plan) -> Plan:
     """The plan with its field held as one Gaussian rather than by row."""
 
     def swap(block: Block) -> Block:
@@ -65,7 +79,7 @@ def local_names(model: Model, plate: Plate) -> list[str]:
 def local_blocks(plan: Plan, plate: Plate) -> tuple[FamilyBlock, ...]:
     names = set(local_names(plan.model, plate))
     blocks = plan.factorised.blocks if plan.factorised else ()
-    return tuple(b for b in blocks if names.intersection(b.sites or (b.latent,)))
+    return tuple(b for b in blocks if names.intersection(b.sites))
 
 
 def is_conditional(plan: Plan) -> bool:

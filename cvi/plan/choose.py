@@ -1,28 +1,51 @@
 """Choose the blocks of q."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from graphlib import TopologicalSorter
+from typing import Any, NamedTuple
 
 from numpyro.distributions import constraints
 
 from cvi.blocks.block import Block, Inputs
-from cvi.blocks.conditional import FIELD
+from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.constants import Constants
 from cvi.blocks.joint import OUTER, Joint
-from cvi.graph.analyse.cost import cost
-from cvi.graph.model import Data, Factor, Model
+from cvi.families import Family
+from cvi.graph.analyse.cost import cost, is_bounded
+from cvi.graph.model import Data, Factor, Model, per_model
 from cvi.graph.packing import Packing
 from cvi.graph.supports import unwrapped
-from cvi.linalg import Structure
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
 from cvi.plan.field import find_field, widest_field
-from cvi.plan.joint import MAX_OUTER, describe, joint_blocks, make_joint
+from cvi.plan.joint import MAX_OUTER, describe_joint, joint_blocks, make_joint
 from cvi.plan.structure import StructureFinder
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
 
 Groups = Sequence[Sequence[str]] | None
+
+
+class Choices(NamedTuple):
+    """All that a plan depends on besides the model."""
+
+    families: tuple[tuple[str, Family | type[Family]], ...] = ()
+    groups: tuple[tuple[str, ...], ...] = ()
+    field: bool = True  # Whether to look for one.
+    wide: bool = False  # Whether to take the widest, rather than the safest.
+    conditional: bool = True  # Whether it may be conditional on family blocks.
+
+    @classmethod
+    def of(cls, families: Mapping[str, Any] | None, groups: Groups) -> "Choices":
+        if any(isinstance(group, str) for group in groups or ()):
+            raise ValueError(
+                "blocks= takes tuples of names, such as [('a', 'b'), ('c',)]."
+            )
+        return cls(tuple((families or {}).items()), tuple(map(tuple, groups or ())))
+
+    @property
+    def named(self) -> set[str]:
+        return set(dict(self.families)).union(*self.groups)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +56,13 @@ class Plan:
     joint: Joint
     factorised: Factorised | None
     blocks: tuple[Block, ...]  # In the order of a sweep.
-    find_structure: Callable[[Data], Structure | None] | None
-    wide: bool = False  # Whether the field is the widest, rather than the safest.
+    choices: Choices
+    # The families that the joint's latents would have had beside its members.
+    projection: Factorised | None = None
+
+    @cached_property
+    def find_structure(self) -> StructureFinder | None:
+        return StructureFinder(self.joint.field) if self.joint.field else None
 
     @property
     def exact(self) -> bool:
@@ -48,7 +76,7 @@ class Plan:
         """Whether the ELBO is known to have one optimum."""
         likelihoods = self.joint.field.likelihoods if self.joint.field else ()
         concave = all(x.predictor.log_concave for x in likelihoods)
-        rest = not self.factorised or self.factorised.unique
+        rest = not self.factorised or self.factorised.exact
         return concave and rest and not self.joint.outer.size
 
     @property
@@ -61,6 +89,11 @@ class Plan:
         return scales and all(x.predictor.log_concave for x in likelihoods)
 
     @cached_property
+    def bounded(self) -> bool:
+        """Whether the density costs the same anywhere, so that it may be scanned."""
+        return is_bounded([factor.log_prob for factor in self.model.factors.values()])
+
+    @cached_property
     def work(self) -> float:
         """Of evaluating the model once."""
         rows = [factor.log_prob for factor in self.model.factors.values()]
@@ -68,7 +101,14 @@ class Plan:
 
     @property
     def joint_blocks(self) -> tuple[Block, ...]:
-        return tuple(b for b in self.blocks if b.name in (FIELD, OUTER))
+        return tuple(b for b in self.blocks if set(b.sites) & set(self.joint.sites))
+
+    @property
+    def draw_order(self) -> list[Block]:
+        """Each block after those that it is conditional on."""
+        blocks = {block.name: block for block in self.blocks}
+        order = TopologicalSorter({name: x.given for name, x in blocks.items()})
+        return [blocks[name] for name in order.static_order() if name in blocks]
 
     def centring(self, data: Data) -> dict[str, Any]:
         """The layout that a search begins with, less the field's structure."""
@@ -86,7 +126,8 @@ class Plan:
     def wider(self) -> StructureFinder | None:
         """For the widest field, if this plan passes it over."""
         joint = self.joint
-        names = [name for name in self.model.latents if name in joint.sites]
+        free = set(joint.sites) - self.choices.named
+        names = [name for name in self.model.latents if name in free]
         field = widest_field(self.model, names) if joint.outer.size else None
         larger = field and set(field.packing.names) & set(joint.outer.names)
         return StructureFinder(field) if field and larger else None
@@ -95,7 +136,7 @@ class Plan:
         return self.wider is not None and self.wider.is_lopsided(data)
 
     def table(self, inputs: Inputs) -> Table:
-        table = describe(self.joint, inputs.layout.get(FIELD))
+        table = describe_joint(self.joint, inputs.layout.get(FIELD))
         if self.factorised:
             table += self.factorised.table
         constants = constant_factors(self.model)
@@ -105,36 +146,63 @@ class Plan:
         return table.ordered(list(self.model.factors))
 
 
-def make_plan(
-    model: Model,
-    families: Mapping[str, Any],
-    groups: Groups,
-    use_field: bool,
-    wide: bool = False,
-) -> Plan:
-    check_names(model, families, groups)
-    kept, cut = [], []
-    for names in components(model, groups):
-        by_block = wants_blocks(model, names, families, groups)
-        if by_block or outer_size(model, [*kept, *names], use_field) > MAX_OUTER:
+def make_plan(model: Model, choices: Choices) -> Plan:
+    """Keep the dependences of each connected set of latents, unless they are cut."""
+    check_names(model, choices)
+    kept, cut, mixed = [], [], []
+    for names in components(model, choices.groups):
+        if is_better_cut(model, names, kept, choices):
             cut += names
         else:
             kept += names
-    kept, cut = ([n for n in model.latents if n in names] for names in (kept, cut))
-    factorised = plan_blocks(model, tuple(cut), families, groups) if cut else None
-    field = (widest_field if wide else find_field)(model, kept) if use_field else None
-    joint = make_joint(model, kept, field)
+            mixed += names if choices.named.intersection(names) else ()
+    kept, cut, mixed = (in_order(model, names) for names in (kept, cut, mixed))
+    factorised, projection = (by_family(model, x, choices) for x in (cut, mixed))
+    candidates = projection.blocks if projection else ()
+    members = [block for block in candidates if choices.named.issuperset(block.sites)]
+    joint = make_joint(model, kept, field_among(model, kept, choices), members)
     blocks = (*(factorised.blocks if factorised else ()), *joint_blocks(joint))
     if constants := constant_factors(model):
         blocks += (Constants(model, constants),)
-    return Plan(
-        model,
-        joint,
-        factorised,
-        blocks,
-        StructureFinder(field) if field else None,
-        wide,
-    )
+    return Plan(model, joint, factorised, blocks, choices, projection)
+
+
+def is_better_cut(
+    model: Model, names: tuple[str, ...], kept: Sequence[str], choices: Choices
+) -> bool:
+    """Whether a connected set gets a family block for each latent, and no field."""
+    named = [model.latents[name] for name in names if name in choices.named]
+    if len(named) == len(names) or wants_blocks(model, names):
+        return True
+    if outer_size(model, [*kept, *names], choices) > MAX_OUTER:
+        return True
+    if not named:
+        return False
+    if not choices.conditional or any(x.bounds & set(names) for x in named):
+        return True
+    if field_among(model, names, choices):
+        return False
+    # With no field to keep, coordinate ascent in closed form is what was asked for.
+    blocks = by_family(model, names, choices)
+    return bool(blocks) and all(block.conjugate for block in blocks.blocks)
+
+
+def in_order(model: Model, names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in model.latents if name in names)
+
+
+@per_model
+def by_family(
+    model: Model, names: tuple[str, ...], choices: Choices
+) -> Factorised | None:
+    families = dict(choices.families)
+    return plan_blocks(model, names, families, choices.groups) if names else None
+
+
+def field_among(model: Model, names: Sequence[str], choices: Choices) -> Field | None:
+    find = widest_field if choices.wide else find_field
+    free = [name for name in names if name not in choices.named]
+    return find(model, free) if choices.field else None
 
 
 def constant_factors(model: Model) -> tuple[Factor, ...]:
@@ -142,9 +210,10 @@ def constant_factors(model: Model) -> tuple[Factor, ...]:
     return tuple(factor for factor in model.factors.values() if factor not in varying)
 
 
-def outer_size(model: Model, names: Sequence[str], use_field: bool) -> int:
+def outer_size(model: Model, names: Sequence[str], choices: Choices) -> int:
     size = Packing.of(model, names).size
-    field = find_field(model, names) if use_field and size > MAX_OUTER else None
+    safest = choices._replace(wide=False)
+    field = field_among(model, names, safest) if size > MAX_OUTER else None
     return size - (field.packing.size if field else 0)
 
 
@@ -161,17 +230,16 @@ def components(model: Model, groups: Groups) -> list[tuple[str, ...]]:
     return [tuple(n for n in model.latents if n in part) for part in found if part]
 
 
-def check_names(model: Model, families: Mapping[str, Any], groups: Groups) -> None:
+def check_names(model: Model, choices: Choices) -> None:
     if not model.latents:
         raise ValueError(
             f"The model has no latent sites to fit: its sample sites, "
             f"{list(model.factors)}, are all observed. Leave `obs=` off the unknowns, "
             "or use SVI to optimise `param` sites alone."
         )
-    if any(isinstance(group, str) for group in groups or ()):
-        raise ValueError("blocks= takes tuples of names, such as [('a', 'b'), ('c',)].")
-    grouped = [name for group in groups or () for name in group]
-    for option, names in (("families", list(families)), ("blocks", grouped)):
+    families = [name for name, _ in choices.families]
+    grouped = [name for group in choices.groups for name in group]
+    for option, names in (("families", families), ("blocks", grouped)):
         for name in names:
             if name not in model.latents:
                 raise ValueError(

@@ -32,7 +32,7 @@ from cvi.plan.table import (
     Table,
 )
 
-MAX_GROUP = 300  # The elements in one of the user's blocks.
+MAX_GROUP = 300  # The elements in one of the user's blocks, whose η has 45,000.
 Blocks = Sequence[Sequence[str]] | None
 
 
@@ -49,18 +49,11 @@ class Factorised:
         apart = all(len(term.forms) == 1 for term in self.terms)
         return apart and all(block.conjugate for block in self.blocks)
 
-    @property
-    def unique(self) -> bool:
-        return self.exact
 
-
-def wants_blocks(
-    model: Model, names: tuple[str, ...], given: Mapping[str, Any], blocks: Blocks
-) -> bool:
-    """Whether a connected set of latents is best fitted by blocks."""
+def wants_blocks(model: Model, names: tuple[str, ...]) -> bool:
+    """Whether a connected set of latents is best fitted by family blocks alone."""
     latents = [model.latents[name] for name in names]
-    chosen = {*given, *(name for block in blocks or () for name in block)}
-    if chosen.intersection(names) or any(map(has_no_free_form, latents)):
+    if any(map(has_no_free_form, latents)):
         return True
     if len(names) == 1 and not same_support(latents[0].support, constraints.real):
         return is_conjugate(model, latents[0])
@@ -143,7 +136,9 @@ def plan_blocks(
     order = sweep_order(model, forms, groups)
     made = make_blocks(model, order, forms, groups, terms)
     reasons = {name: "chosen by the user" for name in (*chosen, *grouped)}
-    return Factorised(restated, made, terms, describe(model, made, terms, reasons))
+    return Factorised(
+        restated, made, terms, describe_blocks(model, made, terms, reasons)
+    )
 
 
 def free_form(model: Model, latent: Latent, terms: Sequence[Expected]) -> Form:
@@ -229,7 +224,7 @@ def make_blocks(
             name=names[latent],
             latent=latent,
             form=forms[latent],
-            sites=free_shapes(model, groups.get(latent, ())),
+            free=free_shapes(model, groups.get(latent, ())),
             terms=mine,
             owned=tuple(t for t in mine if max(t.forms, key=order.index) == latent),
             blocks=names,
@@ -240,7 +235,7 @@ def make_blocks(
     return tuple(blocks)
 
 
-def describe(
+def describe_blocks(
     model: Model,
     blocks: Sequence[FamilyBlock],
     terms: Sequence[Expected],
@@ -251,7 +246,7 @@ def describe(
             site, block.name, family_name(model, block), reasons.get(site) or why(block)
         )
         for block in blocks
-        for site in block.sites or (block.latent,)
+        for site in block.sites
     ]
     factors = [method(term) for term in terms if term.factor.name in model.factors]
     cut = any(len(term.forms) > 1 for term in terms) or any(
@@ -266,7 +261,7 @@ def describe(
 def family_name(model: Model, block: FamilyBlock) -> str:
     name, count = type(block.form.family).__name__, math.prod(block.form.batch_shape)
     real = all(
-        same_support(model.latents[s].support, constraints.real) for s in block.sites
+        same_support(model.latents[s].support, constraints.real) for s in block.free
     )
     return name + f" × {count}" * (count > 1) + ", unconstrained" * (not real)
 

@@ -1,14 +1,20 @@
 """Plan continuous latents as a field conditional on one dense Gaussian."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cvi.blocks.block import Block
 from cvi.blocks.conditional import Field
-from cvi.blocks.joint import OUTER, FieldBlock, Joint, OuterBlock
+from cvi.blocks.family import FamilyBlock
+from cvi.blocks.field import FieldBlock
+from cvi.blocks.joint import OUTER, Joint
+from cvi.blocks.outer import OuterBlock, OuterMember
 from cvi.devices.batching import batch_size
 from cvi.graph.model import Model
 from cvi.graph.packing import Packing
 from cvi.linalg import Structure
+from cvi.messages.expected import Expected
+from cvi.plan import factorised
 from cvi.plan.table import (
     CLOSED_FORM,
     MONTE_CARLO,
@@ -18,23 +24,49 @@ from cvi.plan.table import (
     Table,
 )
 
-MAX_OUTER = 1000
+MAX_OUTER = 1000  # A step takes twice as many draws, and an eigendecomposition.
 STEP_WORK = 3e6  # Beyond this a step takes only the draws that it must.
 FREE_WORK = 2e5  # Below this a step's time is all overhead.
-MAX_DRAWS = 256
+MAX_DRAWS = 256  # Averaging over steps does the rest.
 
 
-def make_joint(model: Model, names: Sequence[str], field: Field | None) -> Joint:
+def make_joint(
+    model: Model,
+    names: Sequence[str],
+    field: Field | None,
+    members: Sequence[FamilyBlock] = (),
+) -> Joint:
     inner = field.packing.names if field else ()
     taken = model.factors_of(inner)
     factors = tuple(f for f in model.factors_of(names) if f not in taken)
     outer = Packing.of(model, [name for name in names if name not in inner])
-    return Joint(model, outer, factors, field)
+    held = {block.latent for block in members}
+
+    def exact(terms: Sequence[Expected]) -> tuple[Expected, ...]:
+        """Those on the members alone that need no draws."""
+        own = (x for x in terms if x.factor.name in model.factors and not x.sampled)
+        return tuple(term for term in own if held.issuperset(term.forms))
+
+    members = [replace(b, terms=exact(b.terms), owned=exact(b.owned)) for b in members]
+    return Joint(model, outer, factors, field, tuple(members))
+
+
+def outer_member(joint: Joint, block: FamilyBlock) -> OuterMember:
+    """Add the term that stands for L(θ), which the last block of θ owns."""
+    forms = {x.latent: x.form for x in joint.members}
+    rest = Expected(
+        joint.model, joint.model.factors[block.sites[0]], forms, (), (*forms,)
+    )
+    last = block is joint.members[-1] and not joint.dense.size
+    terms, owned = (*block.terms, rest), block.owned + (rest,) * last
+    names = block.name, block.latent, block.form, block.free
+    return OuterMember(*names, terms, owned, block.blocks, block.starter, True, joint)
 
 
 def joint_blocks(joint: Joint) -> tuple[Block, ...]:
     blocks: list[Block] = [FieldBlock(joint, joint.field)] if joint.field else []
-    if size := joint.outer.size:
+    blocks += [outer_member(joint, block) for block in joint.members]
+    if size := joint.dense.size:
         work, width = joint.cost
         wanted = max(8 + 8 * size, FREE_WORK / work)
         draws = min(MAX_DRAWS, wanted, STEP_WORK / work)
@@ -43,7 +75,7 @@ def joint_blocks(joint: Joint) -> tuple[Block, ...]:
     return tuple(blocks)
 
 
-def describe(joint: Joint, structure: Structure | None) -> Table:
+def describe_joint(joint: Joint, structure: Structure | None) -> Table:
     field, conditional = (
         joint.field,
         " given the outer latents" * bool(joint.outer.size),
@@ -52,10 +84,14 @@ def describe(joint: Joint, structure: Structure | None) -> Table:
     why = "not Gaussian given the others" if field else "keeps every dependence"
     latents = [
         LatentRow(name, OUTER, family + ", recentred" * (name in joint.effects), why)
-        for name in joint.outer.names
+        for name in joint.dense.names
     ]
+    for block in joint.members:
+        family, why = factorised.family_name(joint.model, block), "chosen by the user"
+        latents += [LatentRow(site, block.name, family, why) for site in block.sites]
     why = "depends on outer latents alone" if field else "no rule applies"
-    factors = [FactorRow(factor.name, MONTE_CARLO, why) for factor in joint.factors]
+    factors = [FactorRow(factor.name, MONTE_CARLO, why) for factor in joint.drawn]
+    factors += [factorised.method(x) for block in joint.members for x in block.owned]
     if field and structure:
         family = f"Gaussian, {structure.description}"
         why = "affine in every factor" + conditional

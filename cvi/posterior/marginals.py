@@ -1,6 +1,6 @@
 """Fitted family blocks as parts of a posterior."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,13 @@ class Members(Part):
         )
         return draws, np.asarray(log_density(self.family, np.array(self.eta), x))
 
+    def matching(self, draws: dict[str, np.ndarray]) -> "Members":
+        """The members whose statistics have the means that these draws give them."""
+        x, family = draws[self.site], self.family
+        x = x if self.axis == -1 else np.moveaxis(x, self.axis + 1, -1)
+        eta = jax.jit(lambda x: family.natural(family.statistics(x).mean(axis=0)))(x)
+        return replace(self, eta=np.asarray(eta))
+
     def marginal(self, site: str) -> dist.Distribution | None:
         if self.axis != -1:
             return None
@@ -102,6 +109,12 @@ class Bounded(Part):
                 values[site] = high - np.exp(x) if low is None else low + np.exp(x)
                 log_jacobian += x.reshape(len(x), -1).sum(1)
         return values, log_jacobian
+
+    def matching(self, draws: dict[str, np.ndarray]) -> "Bounded":
+        free = [np.asarray(self.transform(x).inv(draws[x])) for x in self.sites]
+        if len(free) > 1:
+            free = [np.hstack([x.reshape(len(x), -1) for x in free])]
+        return replace(self, free=self.free.matching({self.free.site: free[0]}))
 
     def transform(self, site: str) -> Any:
         low, high = (

@@ -9,7 +9,7 @@ import numpy as np
 from cvi.blocks.conditional import Field
 from cvi.graph.model import Data
 from cvi.messages.expected import Expected
-from cvi.plan.choose import make_plan
+from cvi.plan.choose import Choices, make_plan
 from cvi.plan.factorised import Factorised
 from models.generated.beliefs import Points, draw, points_of, random_member
 from models.generated.interpreter import run
@@ -21,7 +21,7 @@ from models.generated.writer import THRESHOLD
 def check_plan(s: Subject) -> None:
     """Some seeds ask for a block, which brings any model to the table of rules."""
     groups = [list(s.model.latents)[:1]] if s.case.seed % 5 < 2 else None
-    plan = make_plan(s.model, {}, groups, use_field=True)
+    plan = make_plan(s.model, Choices.of({}, groups)._replace(conditional=False))
     if plan.joint.field:
         check_field(s, plan.joint.field)
     if plan.factorised:

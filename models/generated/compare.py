@@ -12,7 +12,7 @@ import jax
 import cvi
 from cvi.graph.check.screen import screen
 from cvi.graph.read.batches import read_subsampling
-from cvi.infer.minibatch import refuse_stream
+from cvi.infer.route import refuse_stream
 from models.generated.check_plan import check_plan
 from models.generated.check_reading import check_reading
 from models.generated.check_results import check_guide, check_predict

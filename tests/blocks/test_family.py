@@ -12,11 +12,11 @@ from numpyro.infer import SVI, Trace_ELBO
 from scipy import special, stats
 
 import cvi
-from cvi.engine.step import init
 from cvi.families.arrays import unpack
 from cvi.graph.read.reader import read
 from cvi.infer.program import prepare
 from cvi.messages.draws import log_gamma_quantile, paired_draws
+from cvi.plan.choose import Choices
 from models import factorisation, lda, mixture
 
 pytestmark = pytest.mark.filterwarnings("ignore:Verdict")
@@ -29,13 +29,15 @@ def run(model, *args, **options):
 
 def sweeps(model, *args):
     """The η of each latent before and after a sweep, once the ELBO is seen to rise."""
-    program, inputs = prepare(read(model, args, {}), {}, None)
+    program, inputs = prepare(read(model, args, {}), Choices())
     assert {row.method for row in program.plan.table(inputs).factors} == {"closed form"}
-    rng, blocks = np.random.default_rng(0), program.blocks
-    state = init(blocks, {block.name: block.start(inputs, rng, 3) for block in blocks})
+    rng, blocks = np.random.default_rng(0), program.engine.blocks
+    state = program.engine.begin(
+        {block.name: block.start(inputs, rng, 3) for block in blocks}
+    )
     etas, elbos = [], []
     for _ in range(30):
-        state, info = program.step(
+        state, info = program.one_pass(
             inputs, state, np.zeros((len(blocks), 2), np.uint32), 1.0
         )
         etas.append({block.latent: np.asarray(state.q[block.name]) for block in blocks})

@@ -16,7 +16,7 @@ import numpyro.distributions as dist
 import cvi
 from cvi.devices.processes import join
 from cvi.devices.sharded import is_sharded, line
-from cvi.engine.step import init
+from cvi.plan.choose import Choices
 from models import large
 
 HEARTBEAT = 20
@@ -75,11 +75,11 @@ def inspect_step(model, data, mesh):
     with jax.enable_x64(True):
         rng = np.random.default_rng(0)
         route, _ = cvi.CVI(model, mesh=mesh)._read(((), data), rng)
-        _, program, inputs, *_ = route(True)
-        q = {b.name: b.start(inputs, rng, 0) for b in program.blocks}
-        state = program.step.place(init(program.blocks, q))
+        _, program, inputs, *_ = route(Choices())
+        q = {b.name: b.start(inputs, rng, 0) for b in program.engine.blocks}
+        state = program.one_pass.place(program.engine.begin(q))
         arguments = (inputs, state, np.zeros((len(q), 2), np.uint32), 1.0)
-        compiled = program.step.program.lower(*arguments).compile()
+        compiled = program.one_pass.program.lower(*arguments).compile()
         with jax.transfer_guard_device_to_host("disallow"):
             state, _ = compiled(*arguments)
     text = compiled.as_text()

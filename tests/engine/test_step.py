@@ -10,9 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cvi.blocks.block import Inputs
-from cvi.blocks.gaussian import Direction, Gaussian, GaussianBlock
-from cvi.engine.run import Search, compile_step
+from cvi.blocks.block import Inputs, Messages
+from cvi.blocks.gaussian import Gaussian, GaussianBlock, Whitened
+from cvi.engine.search import Search
+from cvi.engine.step import Engine
+from cvi.engine.update import update
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -21,20 +23,17 @@ pytestmark = pytest.mark.usefixtures("x64")
 class Target(GaussianBlock):
     density: Callable
 
-    def log_density(self, inputs, q, z):
+    def log_density(self, inputs, q, z, others):
         return self.density(z)
-
-    def sample(self, inputs, q, key, earlier):
-        raise AssertionError("The engine draws no latents.")
 
 
 def search(density, size, starts=1, frames=4, most=None, max_steps=500):
     blocks = [Target("z", size, frames, 10_000, density)]
     rng, inputs = np.random.default_rng(0), Inputs([], {})
+    engine = Engine.on_all_rows(blocks)
     found = Search(
-        blocks, compile_step(blocks, 1e6), inputs, rng, max_steps, 1.0, False, print
+        blocks, engine, engine.compile(1e6), inputs, rng, max_steps, 1.0, False
     )
-    found.report = lambda *_: None
     found.run(starts, most or starts, lambda q: q)
     return found
 
@@ -54,14 +53,6 @@ def test_a_badly_scaled_gaussian_is_hit_exactly():
 
 def wells(z):
     return jnp.sum(200 * jnp.cos(2 * np.pi * z) - 20 * (z - 0.3) ** 2)
-
-
-def test_further_starts_say_whether_they_found_a_higher_optimum():
-    found = search(wells, 3, max_steps=5000)
-    assert not found.improve(20)  # The first start lies in the deepest well.
-    found.climbs = [min(found.climbs, key=lambda x: x.elbo)]
-    assert found.improve(60) and found.confirmed()
-    np.testing.assert_allclose(found.best.state.q["z"].mean, 0, atol=0.05)
 
 
 def test_starts_go_on_until_two_agree_for_as_long_as_steps_are_left():
@@ -93,21 +84,22 @@ def test_a_move_blends_natural_parameters_and_knows_its_kl(seed, rate):
     root = np.eye(3) + 0.2 * rng.normal(size=(3, 3))
     q = Gaussian(rng.normal(size=3), root, np.linalg.slogdet(root)[1])
     basis = np.linalg.qr(rng.normal(size=(3, 3)))[0]
-    direction = Direction(basis, rng.normal(size=3), rng.uniform(-5, 0.7, 3))
-    moved = block.move(q, direction, rate)
+    gradient, curvature = rng.normal(size=3), rng.uniform(-5, 0.7, 3)
+    eta = update(block.natural(q), Messages(Whitened(gradient, 1 - curvature)), rate)
+    moved = block.hold(q, basis, eta)
 
     axes = np.linalg.inv(root).T @ basis
     precision = np.linalg.inv(root @ root.T)
-    target = precision - axes * direction.curvature @ axes.T
-    target_shift = target @ q.mean + axes @ direction.gradient
+    target = precision - axes * curvature @ axes.T
+    target_shift = target @ q.mean + axes @ gradient
     after = np.linalg.inv(moved.root @ moved.root.T)
     np.testing.assert_allclose(after, (1 - rate) * precision + rate * target, atol=1e-9)
     shift = (1 - rate) * precision @ q.mean + rate * target_shift
     np.testing.assert_allclose(after @ moved.mean, shift, atol=1e-9)
-    assert block.step_kl(q, direction, rate) == pytest.approx(block.kl(moved, q))
+    assert block.step_kl(q, basis, eta) == pytest.approx(block.kl(moved, q))
 
 
 def test_averaging_draws_are_standard_normal():
-    draws = Target("z", 3, 20_000, 1, jnp.sum).draw(jax.random.key(0), True)
+    draws = Target("z", 3, 20_000, 1, jnp.sum).noise(jax.random.key(0), True).points
     np.testing.assert_allclose(np.cov(draws.T), np.eye(3), atol=0.02)
     np.testing.assert_allclose(np.mean(draws**4, axis=0), 3, atol=0.15)

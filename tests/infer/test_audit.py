@@ -14,7 +14,7 @@ import cvi
 from cvi.blocks.conditional import Field
 from cvi.correct import parts
 from cvi.graph.read import sites, terms
-from cvi.infer.program import programs
+from cvi.infer.program import models
 
 KEY = jax.random.key(0)
 X = np.linspace(-1, 2, 7)
@@ -77,7 +77,7 @@ def test_a_field_that_is_wrong_given_the_outer_latents_is_not_called_good(monkey
 
     key, precision = jax.random.key(1), Field.precision_of
     sd = fit(model, X, Y).sample(key, 4000)["w"].std()
-    programs.clear()
+    models.clear()
     monkeypatch.setattr(Field, "precision_of", lambda *x: 2 * precision(*x))
     found = fit(model, X, Y)  # Weights on the model's own density repair a small field.
     assert found.diagnostics.verdict == "good"

@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import cvi
-from cvi.engine.batch_step import take
+from cvi.engine.step import take
 from cvi.graph.read.batches import Plate
 from models import batched, large
 from models.lda import simulate_documents

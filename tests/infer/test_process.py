@@ -14,7 +14,7 @@ import cvi
 from cvi.correct.correction import Corrector
 from cvi.devices.scope import working
 from cvi.engine.passes import BatchSearch
-from cvi.engine.run import Search
+from cvi.engine.search import Search
 from cvi.infer.interrupts import Interrupts
 
 KEY = jax.random.key(0)

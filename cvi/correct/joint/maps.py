@@ -13,11 +13,12 @@ from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import OUTER, Joint
+from cvi.blocks.summary import concentrate, log_fitted, places, summarise
 from cvi.correct.correction import CHAINS
 from cvi.correct.joint.probe import probe
 from cvi.correct.joint.profile import profile
 from cvi.correct.joint.transport import Centre, centre, firm, rounding, transport
-from cvi.correct.space import Draws, Points, Space, join
+from cvi.correct.space import Draws, Points, Space, join, log_normal
 from cvi.devices.batching import batch_size, batched
 from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch, is_sharded
@@ -109,6 +110,21 @@ class Maps:
         return self.compile(partial(centre, self.joint), FEW * self.joint.cost.work)
 
     @cached_property
+    def summarise(self) -> Any:
+        return self.compile(partial(summarise, self.joint), 0)
+
+    @cached_property
+    def concentrate(self) -> Any:
+        return self.compile(partial(concentrate, self.joint), 0)
+
+    @cached_property
+    def log_fitted(self) -> Any:
+        def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Array:
+            return log_fitted(self.joint, inputs, q, theta)
+
+        return self.over_points(one, 0)
+
+    @cached_property
     def profile(self) -> Any:
         return self.compile(partial(profile, self.joint), self.work)
 
@@ -123,8 +139,30 @@ class View:
 
     @cached_property
     def outer(self) -> Gaussian:
+        """q(θ) or, if family blocks hold some of θ, the Gaussian with its moments."""
+        if self.maps.joint.members:
+            return jax.device_get(self.maps.summarise(self.inputs, self.q))
         blank = Gaussian(np.zeros(0), np.zeros((0, 0)), 0.0)
         return jax.device_get(self.q.get(OUTER, blank))
+
+    def moved_to(self, theta: np.ndarray, scale: float) -> Q:
+        """A start at θ, with so small an sd."""
+        joint, q = self.maps.joint, dict(self.q)
+        if joint.members:
+            q |= jax.device_get(self.maps.concentrate(self.inputs, self.q, theta))
+        if joint.dense.size:
+            mean = theta[places(joint, joint.dense.names)]
+            q[OUTER] = Gaussian.around(mean, scale)
+        return q
+
+    def log_fitted(self, noise: np.ndarray) -> np.ndarray:
+        """The density of q itself in noise space."""
+        if not self.maps.joint.members:
+            return log_normal(noise)
+        size = self.maps.joint.outer.size
+        theta = self.point(noise[:, :size])
+        density = self.call(self.maps.log_fitted, theta, MAX_BATCH) + self.outer.log_det
+        return density + log_normal(noise[:, size:])
 
     @cached_property
     def resident(self) -> tuple[Inputs, Q]:
@@ -203,7 +241,16 @@ class View:
             return Points(noise, density, values)
 
         heavy, lost = joint.outer.size, self.noise_is_lost
-        return Space(size, rough, self.work, batch, evaluate, heavy, is_lost=lost)
+        return Space(
+            size,
+            rough,
+            self.work,
+            batch,
+            evaluate,
+            heavy,
+            is_lost=lost,
+            log_fitted=self.log_fitted,
+        )
 
     def with_gradients(self) -> Space:
         (_, root, log_det), space = self.outer, self.whole()
@@ -234,7 +281,15 @@ class View:
             return Points(noise, density, found.values, found)
 
         work = joint.work + self.inputs.layout[FIELD].cost / 4
-        return Space(size, size, work, batch, evaluate, is_lost=self.noise_is_lost)
+        return Space(
+            size,
+            size,
+            work,
+            batch,
+            evaluate,
+            is_lost=self.noise_is_lost,
+            log_fitted=self.log_fitted,
+        )
 
     def outer_values(self, noise: np.ndarray) -> Draws:
         return self.call(self.maps.place, self.point(noise), MAX_BATCH)

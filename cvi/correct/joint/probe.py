@@ -12,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cvi.blocks.block import Inputs, Q
+from cvi.blocks.block import Inputs, Messages, Q
 from cvi.blocks.conditional import FIELD, Field, Refit
 from cvi.blocks.joint import Joint
 from cvi.devices.batching import select
+from cvi.engine.update import update
 from cvi.graph.model import Values
 from cvi.linalg import Rows
 from cvi.linalg.rows import scatter
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
-MAX_PASSES = 6
+MAX_PASSES = 6  # Each factorises the field, at every θ.
 SLACK = 0.1  # The nats that another pass may still promise.
 
 
@@ -42,8 +43,8 @@ class Probe(NamedTuple):
 
 def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Probe:
     """Probe θ, with pseudo-observations of its own."""
-    placed, density = joint.outer_density(inputs, q, theta)
-    values = placed.values
+    placed = joint.place(inputs, q, theta)
+    values, density = placed.values, joint.density(joint.factors, inputs.data, placed)
     outer, field = {name: values[name] for name in joint.outer.names}, joint.field
     assert field
     if joint.outer.size and field.likelihoods:
@@ -62,24 +63,24 @@ def refine(
     refit = jax.jit(lambda pseudo: field.refit(inputs, values, pseudo))
 
     def improve(carry: tuple) -> tuple:
-        passes, trial, best = carry
+        passes, rate, trial, best = carry
         found = refit(trial)
         better = (
             (passes == 0) | (found.bound > best[1].bound) | jnp.isnan(best[1].bound)
         )
-        best = select(better, (trial, found), best)
-        halfway = jax.tree.map(lambda a, b: (a + b) / 2, trial, best[0])
-        following = select(better, found.targets, halfway)
+        best, rate = select(better, ((trial, found), 1.0), (best, rate / 2))
+        following = update(best[0], Messages(best[1].targets), rate)
         # Negative precisions fitted at another θ can make q(x | θ) improper here.
         proper = [Pseudo(*(x * (t.precision > 0) for x in t)) for t in trial]
-        return passes + 1, select(jnp.isnan(best[1].bound), proper, following), best
+        trial = select(jnp.isnan(best[1].bound), proper, following)
+        return passes + 1, rate, trial, best
 
     def unfinished(carry: tuple) -> Array:
-        passes, _, (_, found) = carry
+        passes, *_, (_, found) = carry
         return (passes == 0) | ((passes < MAX_PASSES) & ~(found.distance < SLACK))
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(refit, pseudo))
-    return lax.while_loop(unfinished, improve, (0, pseudo, (pseudo, blank)))[2]
+    return lax.while_loop(unfinished, improve, (0, 1.0, pseudo, (pseudo, blank)))[3]
 
 
 def tilt(

@@ -10,7 +10,7 @@ from numpyro.distributions import constraints
 from cvi import linalg
 from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
-from cvi.blocks.joint import OUTER, Joint
+from cvi.blocks.joint import Joint
 from cvi.graph.analyse.rounding import rounding_error
 from cvi.graph.model import Values
 from cvi.graph.supports import unwrapped
@@ -84,7 +84,7 @@ def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
     damped = dict(values)
     for name in filter(entering.__contains__, joint.effects):
         if unwrapped(joint.model.latents[name].support) == constraints.positive:
-            middle = joint.place(inputs, q, q[OUTER].mean).values[name]
+            middle = joint.place(inputs, q, joint.centre(q)).values[name]
             change = jnp.log(values[name] / middle)
             damped[name] = middle * jnp.exp(FOLLOWED * jnp.tanh(change / FOLLOWED))
     return damped

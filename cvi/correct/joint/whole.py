@@ -14,7 +14,6 @@ from cvi.correct.moves import unvisited
 from cvi.correct.space import Space
 from cvi.correct.weights import Sample
 from cvi.devices.sharded import fetch
-from cvi.engine.scout import Height
 from cvi.posterior.interpolated import Interpolated
 
 MAX_DRAWN = 3000  # A larger field is held as Gaussians, where that is accurate enough.
@@ -45,19 +44,15 @@ def first_calls(view: View) -> list[tuple[Any, tuple]]:
     return calls
 
 
-def heights(view: View) -> Height:
-    """The log density of θ: by the field's bound, or else at the field's mean."""
-    space, collapsed = first_space(view), is_large(view)
-
-    def height(theta: np.ndarray) -> np.ndarray:
-        if collapsed:
-            parts = np.split(theta, range(space.batch, len(theta), space.batch))
-            found = (view.call(view.maps.probe, x, space.batch).bound for x in parts)
-            return np.concatenate(list(found))
-        points = np.pad(theta, [(0, 0), (0, space.size - theta.shape[1])])
-        return view.call(view.maps.evaluate, points, space.batch)[0]
-
-    return height
+def heights(view: View, theta: np.ndarray) -> np.ndarray:
+    """The log density of each θ: by the field's bound, or else at the field's mean."""
+    space = first_space(view)
+    if is_large(view):
+        parts = np.split(theta, range(space.batch, len(theta), space.batch))
+        found = (view.call(view.maps.probe, x, space.batch).bound for x in parts)
+        return np.concatenate(list(found))
+    points = np.pad(theta, [(0, 0), (0, space.size - theta.shape[1])])
+    return view.call(view.maps.evaluate, points, space.batch)[0]
 
 
 def correct_joint(view: View, corrector: Corrector) -> Outcome:

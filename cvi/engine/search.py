@@ -2,88 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 
 from cvi.blocks.block import Block, Inputs, Q
-from cvi.devices.compile import jit
-from cvi.devices.sharded import fetch, magnitude
-from cvi.engine.accelerate import Pace
-from cvi.engine.step import Info, State, init, step
+from cvi.devices.sharded import fetch
+from cvi.engine.climb import PATIENCE, Climb
+from cvi.engine.control import State
+from cvi.engine.step import Engine, Info, Pass
 
-CLEARLY_WORSE = 10.0  # Nats behind the best start.
+CLEARLY_WORSE = 10.0  # Nats behind the best start: a 22,000th of its mass.
 APART = 3.0  # Sds between two optima that are not the same one.
-PATIENCE = 20  # Steps over which a start's progress is judged.
-BOUNDLESS = 1e40
-MAX_FAILURES = 5  # Steps without a finite gradient, before a start is given up.
 ROUNDS = 3  # Of starts, which may go to confirming the best whatever they cost.
 MAX_ATTEMPTS = 24  # Starting points to try for one that has a finite gradient.
-
-Step = Callable[[Inputs, State, np.ndarray, float], tuple[State, Info]]
-
-
-@dataclass
-class Climb:
-    """The course of one start."""
-
-    state: State
-    shares: list[np.ndarray] = field(default_factory=list)
-    elbos: list[float] = field(default_factory=list)
-    rates: list[float] = field(default_factory=list)
-    converged: bool = False
-    joined: bool = False  # Whether it was stopped on reaching a converged start.
-    failed: bool = False
-    misled: bool = False  # Whether its batches settled where all rows do not.
-    pace: Pace = field(default_factory=Pace)
-
-    def record(self, elbo: Any, rate: Any) -> None:
-        """Note a step, and give up after too many without a finite ELBO."""
-        self.elbos.append(float(elbo))
-        self.rates.append(float(rate))
-        bad = np.sum(~np.isfinite(self.elbos[-4 * MAX_FAILURES :]))
-        self.failed = bool(bad >= min(MAX_FAILURES, len(self.elbos)))
-
-    @property
-    def settled_shares(self) -> np.ndarray:
-        """The last shares of the ELBO or, if noisy, their recent mean."""
-        recent = np.array(self.shares[-self.averaged - MAX_FAILURES :])
-        finite = recent[np.isfinite(recent).all(axis=-1)][-self.averaged :]
-        return finite.mean(axis=0) if len(finite) else np.array(-np.inf)
-
-    @property
-    def averaged(self) -> int:
-        """The number of last steps that differ by noise alone."""
-        counts = (
-            int(np.asarray(control.count)) for control in self.state.controls.values()
-        )
-        return max(counts) // 2 + 1
-
-    def is_lost(self) -> bool:
-        """Whether the last steps have all failed, or have run off towards infinity."""
-        if len(self.rates) % PATIENCE:
-            return False
-        sizes = map(magnitude, jax.tree.leaves(self.state.q))
-        return not any(self.rates[-PATIENCE:]) or max(sizes, default=0) > BOUNDLESS
-
-    @property
-    def noise(self) -> float:
-        return float(np.std(self.elbos[-self.averaged :]))
-
-    @property
-    def elbo(self) -> float:
-        return float(self.settled_shares.sum()) if self.shares else -np.inf
-
-
-def compile_step(blocks: Sequence[Block], work: float) -> Step:
-    def keyed(inputs: Inputs, state: State, bits: Any, step_size: Any) -> Any:
-        keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
-        state, info = step(blocks, inputs, state, keys, step_size)
-        # A weakly typed result would compile the step again when it is passed back.
-        return jax.tree.map(lambda x: x.astype(x.dtype), state), info
-
-    return jit(keyed, work)
 
 
 @dataclass
@@ -91,7 +23,8 @@ class Search:
     """One run's starts, and the settings that they share."""
 
     blocks: Sequence[Block]
-    step: Step
+    engine: Engine
+    one_pass: Pass
     inputs: Inputs
     rng: np.random.Generator
     max_steps: int
@@ -156,15 +89,6 @@ class Search:
             if self.one_step or (count >= ROUNDS * starts and self.is_spent()):
                 return
 
-    def improve(self, most: int) -> bool:
-        """Spend the steps that are left on starts; say if one ends clearly higher."""
-        goal = self.best.elbo + CLEARLY_WORSE
-        for attempt in range(len(self.climbs), most):
-            if self.is_spent() or (self.best.elbo > goal and self.confirmed()):
-                break
-            self.attempt(self.start(attempt))
-        return self.best.elbo > goal
-
     def is_spent(self) -> bool:
         """Whether all starts together have taken as many steps as one may."""
         return sum(len(climb.elbos) for climb in self.climbs) >= self.max_steps
@@ -182,19 +106,15 @@ class Search:
 
     def attempt(self, q: Q) -> Climb:
         """Climb from q, and keep the start if it has an ELBO, even on an interrupt."""
-        climb = self.begin(q)
+        climb = Climb(self.engine.begin(q))
         try:
-            self.climb(climb)
+            self.climb(climb, self.best if self.climbs else None)
         finally:
             if not climb.failed and np.isfinite(climb.elbo):
                 self.climbs.append(climb)
         return climb
 
-    def begin(self, q: Q) -> Climb:
-        return Climb(init(self.blocks, q))
-
-    def climb(self, climb: Climb) -> None:
-        leader = self.best if self.climbs else None
+    def climb(self, climb: Climb, leader: Climb | None) -> None:
         while len(climb.elbos) < self.max_steps:
             info = self.advance(climb)
             self.report(len(self.climbs), climb)
@@ -203,21 +123,23 @@ class Search:
             if leader and self.is_redundant(climb, leader, bool(info.arrived)):
                 break
 
-    def arguments(self, state: State) -> tuple:
-        """What `step` takes."""
-        bits = self.rng.integers(2**32, size=(len(self.blocks), 2), dtype=np.uint32)
-        return self.inputs, state, bits, self.step_size
+    def pass_inputs(self) -> Inputs:
+        return self.inputs
+
+    def arguments(self, state: State) -> tuple[Inputs, State, np.ndarray, float]:
+        """What `one_pass` takes."""
+        bits = self.rng.integers(2**32, size=(len(state.q), 2), dtype=np.uint32)
+        return self.pass_inputs(), state, bits, self.step_size
 
     def advance(self, climb: Climb) -> Info:
-        inputs, _, *settings = self.arguments(climb.state)
+        inputs, _, bits, step_size = self.arguments(climb.state)
 
         def take(state: State) -> tuple[State, Info]:
-            state, info = self.step(inputs, state, *settings)
+            state, info = self.one_pass(inputs, state, bits, step_size)
             return state, jax.device_get(info)
 
-        climb.state, info = climb.pace.advance(self.blocks, take, climb.state)
-        climb.record(info.shares.sum(), info.rate)
-        climb.shares.append(np.asarray(info.shares))
+        climb.state, info = climb.momentum.advance(self.engine, take, climb.state)
+        climb.record(info)
         settled = bool(info.converged) or self.one_step
         climb.converged = settled and bool(np.isfinite(climb.elbos[-1]))
         return info

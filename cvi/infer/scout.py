@@ -1,43 +1,35 @@
-"""Look far from the fit, for a mode that the starts missed or a tail without end."""
+"""Look far from the fit, for a mode that the starts missed."""
 
 import itertools
-from collections.abc import Callable
 
-import jax
 import numpy as np
-from numpyro.distributions import ImproperUniform
 from scipy.special import logsumexp
 
 from cvi.blocks.gaussian import Gaussian
-from cvi.blocks.joint import OUTER, Joint
+from cvi.blocks.joint import Joint
 from cvi.blocks.priors import Frame
-from cvi.engine.run import CLEARLY_WORSE, Search
-from cvi.graph.analyse.cost import is_bounded
+from cvi.correct.joint.maps import View
+from cvi.correct.joint.whole import first_space, heights, is_large
+from cvi.engine.search import CLEARLY_WORSE, Search
+from cvi.plan.choose import Plan
 
-Height = Callable[[np.ndarray], np.ndarray]  # The log density of each θ, roughly.
-
-SPREADS = np.array([1.0, 3, 10, 30, 100, 1000])
+SCOUT_WORK, SCOUTED = 2e8, (8, 2048)  # A fifth of a second, and the range of points.
+WIDTHS = np.array([1.0, 3, 10, 30, 100, 1000])  # For any scale that the data may have.
 MAX_SIZE = 12  # In more dimensions, points that are scattered in all find nothing.
-MAX_STARTS = 3
+MAX_STARTS = 3  # Each costs as much as one of the search.
 FAR = 6.0  # Sds from an optimum, beyond those of a typical draw.
 FIRST_SCALES = 1e-3, 1e-7  # Small, so that a peak is not blurred away; less if higher.
 
 
-def scout(
-    search: Search, joint: Joint, height: Height, is_lost: Height, count: int
-) -> None:
-    """Add starts at the highest of some points that lie far from every optimum.
-
-    `is_lost` marks heights that are only rounding. It costs a compilation, so it is
-    asked only of points above the optimum.
-    """
-    size, rows = joint.outer.size, [f.log_prob for f in joint.model.factors.values()]
-    if not (
-        size and is_bounded(rows) and search.climbs and search.has_ended(search.best)
-    ):
+def scout(search: Search, plan: Plan, view: View) -> None:
+    """Add starts at the highest of some points that lie far from every optimum."""
+    joint, size, rng = plan.joint, plan.joint.outer.size, search.rng
+    if not (size and plan.bounded and search.has_ended(search.best)):
         return
-    q, rng = search.best.state.q, search.rng
-    gaussian, frame = jax.device_get(q[OUTER]), joint.frame(search.inputs.data)
+    if plan.tame and is_large(view):
+        return
+    count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
+    gaussian, frame = view.outer, joint.frame(joint.outer, search.inputs.data)
     theta = landmarks(joint, gaussian.mean, frame)[: count // 2 + 1]
     wide, log_volume = scatter(frame, count - len(theta), rng)
     # A point matters if it is nearly as high as the optimum, or may hold as much mass.
@@ -47,22 +39,23 @@ def scout(
     allowance = np.r_[np.zeros(len(theta)), np.where(held.any(axis=1), 0, breadth)]
     theta = np.vstack([theta, np.where(held, gaussian.mean, wide)])
 
-    found = np.nan_to_num(height(theta), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+    found = heights(view, theta)
+    found = np.nan_to_num(found, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
     score, top = found - found[0] + allowance, found[0]
     for _ in range(MAX_STARTS):
         # A q that is blurred over a higher peak does not account for it.
         lower = ~(found > top + CLEARLY_WORSE / 2)
         for climb in search.climbs:
             if climb.elbo > search.best.elbo - CLEARLY_WORSE:
-                score[lower & is_near(climb.state.q[OUTER], theta)] = -np.inf
+                other = View(view.maps, view.inputs, climb.state.q)
+                score[lower & is_near(other.outer, theta)] = -np.inf
         hopeful = np.argsort(-score)[: np.sum(score > -CLEARLY_WORSE / 2)]
-        sound = (i for i in hopeful if lower[i] or not is_lost(theta[[i]]).item())
+        # To ask whether a height is only rounding costs a compilation.
+        sound = (i for i in hopeful if lower[i] or not view.is_lost(theta[[i]]).item())
         if (index := next(sound, None)) is None:
             return
         score[index], top = -np.inf, max(top, found[index])
-        scale = FIRST_SCALES[not lower[index]]
-        root, log_det = scale * np.eye(size), np.array(size * np.log(scale))
-        search.attempt({**q, OUTER: Gaussian(theta[index], root, log_det)})
+        search.attempt(view.moved_to(theta[index], FIRST_SCALES[not lower[index]]))
 
 
 def landmarks(joint: Joint, mean: np.ndarray, frame: Frame) -> np.ndarray:
@@ -83,10 +76,10 @@ def scatter(
     """Draw from wide Gaussians and the priors; give the log volume for each point."""
     loc, scale = frame.loc, frame.scale
     scales = [
-        *np.outer(SPREADS, np.ones(len(loc))),
+        *np.outer(WIDTHS, np.ones(len(loc))),
         *[np.where(scale > 0, scale, 2)] * 2,
     ]
-    locs, scales = np.array([0 * loc] * len(SPREADS) + [loc] * 2), np.array(scales)
+    locs, scales = np.array([0 * loc] * len(WIDTHS) + [loc] * 2), np.array(scales)
     part = np.arange(n) % len(locs)
     theta = locs[part] + scales[part] * rng.standard_normal((n, len(loc)))
     white = (theta[:, None] - locs) / scales
@@ -97,23 +90,3 @@ def scatter(
 def is_near(gaussian: Gaussian, theta: np.ndarray) -> np.ndarray:
     white = (theta - np.asarray(gaussian.mean)) @ np.linalg.pinv(gaussian.root).T
     return np.linalg.norm(white, axis=1) < FAR + np.sqrt(theta.shape[1])
-
-
-def plateaus(joint: Joint, gaussian: Gaussian, height: Height) -> tuple[str, ...]:
-    """Name outer latents with a flat prior along which the density stops falling."""
-    model, places = joint.model, joint.outer.unpack(np.arange(joint.outer.size))
-    axes = [
-        (name, index)
-        for name, indices in places.items()
-        if model.factors[name].kind is ImproperUniform
-        for index in indices.ravel()
-    ]
-    if not axes or not is_bounded([f.log_prob for f in model.factors.values()]):
-        return ()
-    steps = np.diag(np.abs(gaussian.root).max(axis=1))[[index for _, index in axes]]
-    theta = gaussian.mean + np.concatenate([r * steps for r in (1e3, -1e3, 1e6, -1e6)])
-    near, far = height(theta).reshape(2, 2, -1)
-    # A density must fall faster than 1 / x to have an integral.
-    level = np.isfinite(far) & (far > near - np.log(1e3))
-    flagged = zip(axes, level.any(axis=0), strict=True)
-    return tuple(dict.fromkeys(name for (name, _), flag in flagged if flag))

@@ -1,4 +1,4 @@
-"""Pace the family blocks, which creep along ridges because q cuts their dependences.
+"""Momentum for the family blocks, which creep along ridges that q cuts across.
 
 A stride starts from η + β (η − η_previous), with Nesterov's β, and β restarts when the
 ELBO falls (O'Donoghue and Candès, 2015). Without noise a stride is one sweep, and one
@@ -10,25 +10,28 @@ see, so they all take full steps until the ELBO has levelled off, and then all a
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from cvi.blocks.block import Block, Q
+from cvi.blocks.block import Q
 from cvi.blocks.family import FamilyBlock
-from cvi.engine.step import Info, State
+from cvi.engine.control import State
+from cvi.engine.step import Engine, Info
 from cvi.families import Family
 
 PLAIN_STEPS = 8  # Most fits that will be quick are over by then.
-NOISY_STRIDE = 8
+NOISY_STRIDE = 8  # Sweeps in which the noise that a leap amplifies dies away.
+# The ELBO is checked for a rise at steps that grow by a fifth, so that the cost of
+# waiting stays in proportion; it has levelled off if two checks in a row find none.
 FIRST_CHECK, CHECK_GROWTH, LEVEL_CHECKS = 18, 1.2, 2
 LEVEL_RISE, LEVEL_SLOPE = 0.1, 0.003  # What counts as level: nats, and nats per step.
 
 
 @dataclass
-class Pace:
+class Momentum:
     """One start's momentum, and its place in the schedule."""
 
     elbos: list[float] = field(default_factory=list)  # The family blocks' shares.
@@ -41,15 +44,15 @@ class Pace:
 
     def advance(
         self,
-        blocks: Sequence[Block],
+        engine: Engine,
         step: Callable[[State], tuple[State, Info]],
         state: State,
     ) -> tuple[State, Info]:
         """Take one step; `step` returns its info on the host."""
-        mine = np.array([isinstance(block, FamilyBlock) for block in blocks])
-        paced = [block for block in blocks if isinstance(block, FamilyBlock)]
+        paced = [x for x in engine.blocks if isinstance(x, FamilyBlock) and x.creeps]
+        mine = np.array([block in paced for block in engine.blocks])
         noisy = [block.name for block in paced if block.stochastic]
-        if not paced:
+        if not paced or engine.plate:  # Batches are too noisy to tell a rise.
             return step(state)
         state = self.schedule(noisy, state) if noisy else state
         ahead = self.leap(paced, state, NOISY_STRIDE if noisy else 1)
@@ -106,14 +109,13 @@ class Pace:
 
 
 @partial(jax.jit, static_argnums=0)
-def overshoot(families: tuple[Family, ...], now: Any, before: Any, beta: float) -> list:
+def overshoot(
+    families: tuple[Family, ...], now: list[Array], before: list[Array], beta: float
+) -> list[Array]:
     """Carry on from `before` past `now`, where that stays well in the domain."""
 
-    def onward(family: Family, x: Any, y: Any) -> Any:
+    def onward(family: Family, x: Array, y: Array) -> Array:
         inside = family.contains(x + 2 * beta * (x - y))
         return jnp.where(inside[..., None], x + beta * (x - y), x)
 
-    return [
-        jax.tree.map(partial(onward, family), x, y)
-        for family, x, y in zip(families, now, before, strict=True)
-    ]
+    return list(map(onward, families, now, before))

@@ -1,7 +1,6 @@
-"""Decide whether a model is fitted by batches, and plan it if so."""
+"""Plan a model on all rows and, where their average is that fit, on batches."""
 
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +10,11 @@ from cvi.blocks.conditional import FIELD
 from cvi.blocks.family import FamilyBlock
 from cvi.engine.passes import Passes
 from cvi.graph.check.screen import screen
+from cvi.graph.model import Model, per_model
 from cvi.graph.read.arguments import Arguments, is_float
-from cvi.graph.read.batches import Plate, read_batch
+from cvi.graph.read.batches import Plate, Subsampling, read_batch, read_subsampling
 from cvi.graph.read.reader import Reading
-from cvi.infer.program import KEPT, Program, lookup, prepare
+from cvi.infer.program import Program, prepare, program_for, recall
 from cvi.linalg.rebased import Rebased
 from cvi.plan.batches import (
     Batched,
@@ -24,9 +24,7 @@ from cvi.plan.batches import (
     obstacle,
     pooled,
 )
-from cvi.plan.choose import Groups, Plan
-
-Choices = tuple[Mapping[str, Any], Groups]
+from cvi.plan.choose import Choices, Plan
 
 
 class Minibatch(NamedTuple):
@@ -52,23 +50,23 @@ def choose_route(
     whole: Reading,
     plates: tuple[Plate, ...],
     choices: Choices,
-    use_field: bool = True,
 ) -> Route:
     """Take batches where their average is the fit of all rows, or else say why not."""
-    program, inputs = prepare(whole, *choices, use_field)
+    program, inputs = prepare(whole, choices)
     if not plates:
         return Route(whole, program, inputs, None, ())
     plate, merged = plates[0], (program, inputs)
-    if is_conditional(program.plan) and is_mergeable(program.plan):
-        merged = prepare(whole, *choices, use_field=False)
+    if program.plan.joint.members:  # Batches need family blocks all round.
+        merged = prepare(whole, choices._replace(conditional=False))
+    if is_conditional(merged[0].plan) and is_mergeable(merged[0].plan):
+        merged = prepare(whole, choices._replace(conditional=False, field=False))
     plan = merged[0].plan
     reason = whole_obstacle(plan, plates, whole) or obstacle(plan, plate)
     if isinstance(inputs.layout.get(FIELD), Rebased):
         reason = "the design is too ill-conditioned to average over batches"
     if not reason:
         reading = batch_reading(model, arguments, plate)
-        fielded = bool(plan.joint.field)
-        found = plan_batch(reading, plate, choices, fielded) if reading else None
+        found = plan_batch(reading, plate, plan.choices) if reading else None
         if found and globals_of(found.batched.plan, plate) == globals_of(plan, plate):
             return Route(whole, *merged, found, (found.batched.note,))
         reason = "one batch does not give the same blocks as all rows"
@@ -96,25 +94,23 @@ def batch_reading(
         reading = read_batch(model, *arguments, plate)
     except (TypeError, ValueError):
         return None
-    return screen(reading)
+    return screen(recall(reading))
 
 
-def plan_batch(
-    reading: Reading, plate: Plate, choices: Choices, use_field: bool
-) -> Minibatch:
-    plan = lookup(reading, *choices, use_field).plan
-    return Minibatch(
-        split(plan, plate), Inputs(reading.data, plan.centring(reading.data))
+def plan_batch(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
+    batched = split(
+        reading.build(), plate, choices._replace(wide=False, conditional=False)
     )
+    return Minibatch(batched, Inputs(reading.data, batched.plan.centring(reading.data)))
 
 
-@lru_cache(maxsize=KEPT)
-def split(plan: Plan, plate: Plate) -> Batched:
-    return Batched(plate, pooled(plan))
+@per_model
+def split(model: Model, plate: Plate, choices: Choices) -> Batched:
+    return Batched(plate, pooled(model, program_for(model, choices).plan))
 
 
-@lru_cache(maxsize=KEPT)
-def compile_passes(batched: Batched, whole: Plan) -> Passes:
+@per_model
+def passes_for(model: Model, batched: Batched, whole: Plan) -> Passes:
     return Passes(batched, whole)
 
 
@@ -130,9 +126,9 @@ def globals_of(plan: Plan, plate: Plate) -> tuple:
 
 def plan_stream(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
     """Plan from one batch, where there is no fit of all rows to fall back on."""
-    found = plan_batch(reading, plate, choices, use_field=True)
+    found = plan_batch(reading, plate, choices)
     if is_conditional(found.batched.plan):
-        found = plan_batch(reading, plate, choices, use_field=False)
+        found = plan_batch(reading, plate, choices._replace(field=False))
     if reason := obstacle(found.batched.plan, plate):
         raise ValueError(
             f"AutoCVI cannot fit a stream in plate {plate.name!r}: {reason}. "
@@ -140,6 +136,12 @@ def plan_stream(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
             "any local latents conjugate families with families=."
         )
     return found
+
+
+def read_whole(model: Callable[..., Any], arguments: Arguments) -> Subsampling:
+    """Read a model on all its rows, and check its data."""
+    plates, whole = read_subsampling(model, *arguments)
+    return Subsampling(plates, whole and screen(recall(whole)))
 
 
 def refuse_stream(plate: Plate) -> ValueError:

@@ -1,0 +1,98 @@
+"""The block of the field, which holds its pseudo-observations."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Q
+from cvi.blocks.conditional import FIELD, Field
+from cvi.blocks.joint import OUTER, Joint
+from cvi.messages.quadrature import Pseudo
+
+FAINT = 1e-3  # The precision of pseudo-observations that leave q near the prior.
+
+
+@dataclass(frozen=True, eq=False)
+class FieldBlock(Block):
+    """The pseudo-observations, fitted at the centre of q(θ)."""
+
+    joint: Joint
+    field: Field
+    name = FIELD
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.field.packing.names
+
+    @property
+    def given(self) -> tuple[str, ...]:
+        return (OUTER, *(block.name for block in self.joint.members))
+
+    @property
+    def roughness(self) -> float:
+        return 0.1 * self.field.packing.size
+
+    @property
+    def guarded(self) -> bool:
+        return bool(self.field.likelihoods)
+
+    @property
+    def tolerance(self) -> float:
+        # The centre never quite stands still.
+        return 1e-2 if self.joint.outer.size else 1e-5
+
+    @property
+    def tells_starts_apart(self) -> bool:
+        return not self.joint.outer.size
+
+    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> list:
+        """Unit precisions, which make a flat prior proper.
+
+        Where a likelihood may have several modes, every other start is the prior.
+        """
+        spread = 2.0 if attempt and not self.joint.outer.size else 0.0
+        fragile = not all(x.predictor.log_concave for x in self.field.likelihoods)
+        weight = FAINT if fragile and attempt % 2 else 1.0
+        return [
+            Pseudo(
+                np.full(x.rows, weight * spread * rng.normal()), np.full(x.rows, weight)
+            )
+            for x in self.field.likelihoods
+        ]
+
+    def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
+        if self.joint.outer.size and not self.field.likelihoods:
+            return Estimate(jnp.zeros(()), jnp.zeros(()), Messages([]), jnp.zeros(()))
+        placed = self.joint.place(inputs, q, self.joint.centre(q))
+        refit = self.field.refit(inputs, placed.values, q[FIELD])
+        if self.joint.outer.size:
+            pairs = zip(refit.excess, self.field.likelihoods, strict=True)
+            share = sum((e for e, x in pairs if not x.parametric), jnp.zeros(()))
+        else:
+            share = refit.bound
+        return Estimate(refit.bound, share, Messages(refit.targets), refit.distance)
+
+    def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
+        known = {**q.get(PARAMS, {}), **earlier.values}
+        values, _ = self.field.model.constrain(earlier.free, inputs.data, known)
+        conditional = self.field.condition(inputs, values, q[FIELD])
+        offset = conditional.precision.correlate(
+            jax.random.normal(key, (conditional.precision.noise_size,))
+        )
+        x = conditional.mean + offset
+        # q(x | θ) is the surrogate's integrand over its integral.
+        log_q = self.field.gaussian_density(inputs.data, values, x)
+        for t, predictor in zip(q[FIELD], conditional.predictors, strict=True):
+            log_q += t.log_density(predictor(x)).sum()
+        log_q -= self.field.surrogate(inputs.data, values, q[FIELD], conditional)
+        return Draw(self.field.packing.unpack(x), {}, log_q)
+
+    def separation(self, held: list, other: list) -> float:
+        squares = (
+            (a.shift - b.shift) ** 2 / (abs(a.precision) + abs(b.precision) + 1e-12)
+            for a, b in zip(held, other, strict=True)
+        )
+        return float(np.sqrt(sum(map(np.sum, squares))))

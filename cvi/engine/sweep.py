@@ -1,0 +1,79 @@
+"""The sweep, which updates each block in turn; and sweeps that fit local blocks."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cvi.blocks.block import Block, Inputs, Q
+from cvi.blocks.family import FamilyBlock
+from cvi.engine.update import Limits, Move, move
+
+LOCALS = "locals"  # The entry of the layout that holds the local blocks' starts.
+# Coupled locals leave their symmetric start too slowly for a tolerance to notice.
+# The most is scikit-learn's for the same job in its topic model.
+FEWEST_SWEEPS, MOST_SWEEPS = 20, 100
+ROW_TOLERANCE = 1e-3  # The KL per row of a sweep that leaves the locals settled.
+
+
+def sweep(
+    blocks: Sequence[Block],
+    inputs: Inputs,
+    q: Q,
+    keys: Array | None = None,
+    limits: Mapping[str, Limits] = {},
+) -> tuple[Q, dict[str, Move]]:
+    """Update every block once. One without limits tries a full step."""
+    q, moves = dict(q), {}
+    for index, block in enumerate(blocks):
+        own = limits.get(block.name, Limits())
+        averaging = jnp.asarray(own.averaging)
+        noise = None if keys is None else block.noise(keys[index], averaging)
+        moves[block.name] = move(block, inputs, q, noise, own)
+        q[block.name] = moves[block.name].held
+    return q, moves
+
+
+def settle(blocks: Sequence[FamilyBlock], inputs: Inputs, q: Q, rows: int) -> Q:
+    """Fit the local blocks of so many rows from their starts, given the globals in q.
+
+    They start afresh in every batch (Hoffman, Blei, Wang and Paisley, 2013), so no
+    state grows with the rows.
+    """
+    # Labels follow the other blocks, and their distance would double a sweep's cost.
+    watched = [block for block in blocks if not block.form.discrete] or blocks
+
+    def again(carry: tuple) -> tuple:
+        sweeps, _, etas, radii = carry
+        limits = {name: Limits(radius=radius) for name, radius in radii.items()}
+        _, moves = sweep(blocks, inputs, {**q, **etas}, None, limits)
+        distance = sum(moves[block.name].distance for block in watched)
+        etas = {name: x.held for name, x in moves.items()}
+        return sweeps + 1, distance, etas, {name: x.radius for name, x in moves.items()}
+
+    def unsettled(carry: tuple) -> Array:
+        moving = (carry[0] < MOST_SWEEPS) & (carry[1] > ROW_TOLERANCE * rows)
+        return moving | (carry[0] < (FEWEST_SWEEPS if len(blocks) > 1 else 1))
+
+    if not blocks:
+        return {}
+    radii = {block.name: jnp.full((), rows, float) for block in blocks}
+    first = 0, jnp.full((), jnp.inf, float), inputs.layout[LOCALS], radii
+    if len(blocks) == 1 and not blocks[0].guarded:
+        return again(first)[2]
+    return lax.while_loop(unsettled, again, first)[2]
+
+
+def with_local_starts(
+    blocks: Sequence[FamilyBlock], inputs: Inputs, rng: np.random.Generator
+) -> Inputs:
+    """Add the points that `settle` starts from, which favour no label."""
+    starts = {
+        b.name: np.zeros(b.form.eta_shape)
+        if b.form.discrete
+        else b.start(inputs, rng, 0)
+        for b in blocks
+    }
+    return inputs._replace(layout={**inputs.layout, LOCALS: jax.device_put(starts)})
