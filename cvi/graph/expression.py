@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from cvi.devices.evenly import gather_evenly
-from cvi.graph.primitives import bind, contains
+from cvi.graph.primitives import bind, interpret, nested
 
 _clock = itertools.count()
 
@@ -98,18 +98,10 @@ def splice(
     if captured is None:
         pairs = zip(jaxpr.constvars, closed.consts, strict=True)
         captured = [Node(var.aval, constant=value) for var, value in pairs]
-    variables = [*jaxpr.constvars, *jaxpr.invars]
-    nodes = dict(zip(variables, [*captured, *inputs], strict=True))
-
-    def read(atom: Any) -> Node:
-        if isinstance(atom, Literal):
-            return Node(atom.aval, constant=atom.val)
-        return nodes[atom]
-
-    for source in jaxpr.eqns:
-        outputs = apply(source, [read(atom) for atom in source.invars], rewrite)
-        nodes.update(zip(source.outvars, outputs, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    step = partial(apply, rewrite=rewrite)
+    return interpret(
+        jaxpr, [*captured, *inputs], step, lambda x: Node(x.aval, constant=x.val)
+    )
 
 
 def apply(
@@ -154,7 +146,8 @@ def ancestry_until(
 
 def computes(wanted: Iterable[Node], name: str) -> bool:
     """Whether a primitive has a part, at any depth, in computing some nodes."""
-    return contains((equation.source for equation in ancestry(wanted)), name)
+    sources = (equation.source for equation in ancestry(wanted))
+    return any(eqn.primitive.name == name for eqn in nested(sources))
 
 
 def evaluate(

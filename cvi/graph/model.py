@@ -43,6 +43,12 @@ class Factor:
     in_support: Node  # Boolean, broadcastable to the rows.
     limits: Sequence[tuple[Limit, Node]] = ()  # On its distributions' parameters.
 
+    @property
+    def nodes(self) -> dict[str, Any]:
+        """The fields that make up the density, each a pytree of nodes."""
+        fields = ("log_prob", "weight", "value", "parameters", "terms", "in_support")
+        return {name: getattr(self, name) for name in fields}
+
 
 @dataclass(frozen=True, eq=False)
 class Latent:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+T = TypeVar("T")
+Transfer = Callable[[JaxprEqn, list[T]], Sequence[T]]  # From operands to results.
 
 
 def words(text: str) -> frozenset[str]:
@@ -90,31 +93,60 @@ def nested(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
             yield from nested(jaxpr.eqns)
 
 
-def contains(eqns: Iterable[JaxprEqn], name: str) -> bool:
-    return any(eqn.primitive.name == name for eqn in nested(eqns))
+def interpret(
+    jaxpr: Jaxpr,
+    inputs: Sequence[T],
+    transfer: Transfer[T],
+    literal: Callable[[Literal], T],
+) -> list[T]:
+    """Walk through a jaxpr; `inputs` stand for what it captures, then what it takes."""
+    found = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atom: Var | Literal) -> T:
+        return literal(atom) if isinstance(atom, Literal) else found[atom]
+
+    for eqn in jaxpr.eqns:
+        results = transfer(eqn, [read(atom) for atom in eqn.invars])
+        found.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
 
 
 def propagate(
-    jaxpr: Any,
-    inputs: Sequence[Any],
-    rule: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
-    constant: Any,
-) -> list[Any]:
-    """Carry a fact about each input through a jaxpr, open or closed.
+    jaxpr: Jaxpr | ClosedJaxpr, inputs: Sequence[T], rule: Transfer[T], constant: T
+) -> list[T]:
+    """Carry a fact about each input through a jaxpr.
 
     `constant` is the fact about literals and whatever is computed from them alone.
     """
+
+    def transfer(eqn: JaxprEqn, facts: list[T]) -> Sequence[T]:
+        varies = any(fact != constant for fact in facts)
+        return rule(eqn, facts) if varies else [constant] * len(eqn.outvars)
+
     jaxpr = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
-    facts = dict(zip(jaxpr.invars, inputs, strict=True))
+    captured = [constant] * len(jaxpr.constvars)
+    return interpret(jaxpr, [*captured, *inputs], transfer, lambda _: constant)
 
-    def read(atom: Any) -> Any:
-        return constant if isinstance(atom, Literal) else facts.get(atom, constant)
 
-    for eqn in jaxpr.eqns:
-        given = [read(atom) for atom in eqn.invars]
-        if any(fact != constant for fact in given):
-            facts.update(zip(eqn.outvars, rule(eqn, given), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+def propagate_scan(
+    eqn: JaxprEqn,
+    inputs: Sequence[T],
+    rule: Transfer[T],
+    constant: T,
+    join: Callable[[T, T], T],
+) -> tuple[list[T], list[T]]:
+    """The facts about a scan's carries, and about its outputs at any one step.
+
+    Each carry's fact is joined with that of its update, until none changes.
+    """
+    start, count = scan_layout(eqn.params)
+    inputs, carries = list(inputs), slice(start, start + count)
+    while True:
+        outputs = propagate(eqn.params["jaxpr"], inputs, rule, constant)
+        joined = list(map(join, inputs[carries], outputs[:count]))
+        if joined == inputs[carries]:
+            return joined, outputs[count:]
+        inputs[carries] = joined
 
 
 def scan_layout(params: dict[str, Any]) -> tuple[int, int]:

@@ -134,18 +134,24 @@ def _weighted_product(a: jax.Array, weight: jax.Array, b: jax.Array) -> jax.Arra
 
 def quadratic_forms(rows: Rows, matrix: jax.Array) -> jax.Array:
     """diag(A M Aᵀ) for a symmetric M."""
-    dense, value = rows.dense, rows.value
-    parts = []
-    if rows.columns:
-        cross = take(matrix, rows.columns, axis=1)
-        product = dense @ take(cross, rows.columns)
-        if rows.index.shape[1]:
-            product += 2 * jnp.sum(value[:, :, None] * gather(cross, rows.index), 1)
-        parts.append(jnp.sum(product * dense, axis=1))
+    value = rows.value
+    parts = [dense_forms(rows, matrix)] if rows.columns else []
     if rows.index.shape[1]:
         products = value[:, :, None] * value[:, None, :]
         parts.append(jnp.sum(products * gather(matrix.ravel(), _pairs(rows)), (1, 2)))
     return total(parts) if parts else jnp.zeros(len(value), matrix.dtype)
+
+
+def dense_forms(rows: Rows, tall: jax.Array, first: int = 0) -> jax.Array:
+    """The terms of diag(A M Aᵀ) in which A's dense columns have a part.
+
+    `tall` holds M's columns from `first` on, and `rows.columns` count from there.
+    """
+    cross = take(tall, rows.columns, axis=1)
+    product = rows.dense @ take(cross[first:], rows.columns)
+    if rows.index.shape[1]:
+        product += 2 * jnp.sum(rows.value[:, :, None] * gather(cross, rows.index), 1)
+    return jnp.sum(product * rows.dense, axis=1)
 
 
 def cholesky(matrix: jax.Array, scale: jax.Array) -> jax.Array:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cvi.linalg.dense import dense_gram
-from cvi.linalg.rows import Rows, gather, scatter, spread, take, total
+from cvi.linalg.dense import dense_forms, dense_gram
+from cvi.linalg.rows import Rows, gather, scatter, spread, total
 
 
 @jax.tree_util.register_dataclass
@@ -97,12 +97,7 @@ class Layout:
             packed = jnp.concatenate([part.ravel() for part in (*bands, tall)])
             parts.append(jnp.sum(products * gather(packed, address), (1, 2)))
         if rows.columns:
-            cross = take(tall, rows.columns, axis=1)
-            product = rows.dense @ take(cross[self.core :], rows.columns)
-            if rows.index.shape[1]:
-                entries = rows.value[:, :, None] * gather(cross, rows.index)
-                product += 2 * jnp.sum(entries, axis=1)
-            parts.append(jnp.sum(product * rows.dense, axis=1))
+            parts.append(dense_forms(rows, tall, self.core))
         return total(parts) if parts else jnp.zeros(len(rows.index), tall.dtype)
 
     @property

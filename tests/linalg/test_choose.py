@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from cvi.linalg import MAX_DENSE, SMALL, Dense, Pattern, choose_structure
+from cvi.linalg import SMALL, Dense, Pattern, choose_structure
+from cvi.linalg.choose import MAX_DENSE
 
 
 @pytest.mark.parametrize(

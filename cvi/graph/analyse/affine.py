@@ -12,7 +12,7 @@ from cvi.graph.primitives import (
     INDEXED_MOVEMENT,
     MOVEMENT,
     propagate,
-    scan_layout,
+    propagate_scan,
     words,
 )
 
@@ -68,7 +68,8 @@ def output_degrees(eqn: JaxprEqn, inputs: list) -> list[Degree]:
     if name in CALLS:
         return through(params[CALLS[name]], inputs)
     if name == "scan":
-        return through_scan(params, inputs)
+        carries, outputs = propagate_scan(eqn, inputs, output_degrees, FIXED, max)
+        return carries + outputs
     if name == "cond" and inputs[0] == FIXED:
         branches = [through(branch, inputs[1:]) for branch in params["branches"]]
         return [max(degrees) for degrees in zip(*branches, strict=True)]
@@ -98,15 +99,3 @@ def is_precise(aval: Any) -> bool:
 
 def through(jaxpr: Any, inputs: list[Degree]) -> list[Degree]:
     return propagate(jaxpr, inputs, output_degrees, FIXED)
-
-
-def through_scan(params: dict, inputs: list[Degree]) -> list[Degree]:
-    """Raise the degrees of the carries until one more step leaves them as they are."""
-    start, count = scan_layout(params)
-    inputs, carries = list(inputs), slice(start, start + count)
-    while True:
-        outputs = through(params["jaxpr"], inputs)
-        raised = list(map(max, inputs[carries], outputs[:count]))
-        if raised == inputs[carries]:
-            return raised + outputs[count:]
-        inputs[carries] = raised

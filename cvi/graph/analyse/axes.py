@@ -7,8 +7,18 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from cvi.graph.expression import Node, ancestry
-from cvi.graph.primitives import CALLS, CUMULATIVE, ELEMENTWISE, REDUCTIONS, propagate
+from cvi.graph.primitives import (
+    CALLS,
+    CUMULATIVE,
+    ELEMENTWISE,
+    REDUCTIONS,
+    propagate,
+    propagate_scan,
+    scan_layout,
+)
 
+# In place of an axis: an array does not depend on the one followed, or one of its
+# elements may depend on several positions along it.
 ABSENT, MIXED = None, -1
 
 
@@ -41,6 +51,10 @@ def carried(eqn: JaxprEqn, operand: int, axis: int) -> int:
             return places.index(place) if place in places else MIXED
         case "rev":
             return unless(params["dimensions"])
+        case "pad" if not any(params["padding_config"][axis]):
+            return axis
+        case "bitcast_convert_type" if after == before:
+            return axis
         case "concatenate":
             return unless([params["dimension"]])
         case "stack":
@@ -102,12 +116,29 @@ def follow(source: Node, axis: int, targets: Sequence[Node]) -> list[int | None]
 
 
 def land(eqn: JaxprEqn, axes: list[int | None]) -> list[int | None]:
+    """Where the axis is in each result, given where it is in each operand."""
     name = eqn.primitive.name
     if name in CALLS:
         return propagate(eqn.params[CALLS[name]], axes, land, ABSENT)
-    results = {
-        MIXED if axis == MIXED else carried(eqn, operand, axis)
+    if name == "scan":
+        return through_scan(eqn, axes)
+    results = [
+        axis if axis in (ABSENT, MIXED) else carried(eqn, operand, axis)
         for operand, axis in enumerate(axes)
-        if axis is not ABSENT
-    }
-    return [results.pop() if len(results) == 1 else MIXED] * len(eqn.outvars)
+    ]
+    return [agreed(*results)] * len(eqn.outvars)
+
+
+def through_scan(eqn: JaxprEqn, axes: list[int | None]) -> list[int | None]:
+    """Follow a loop that works on all positions at once, as a polynomial's does."""
+    sliced = axes[sum(scan_layout(eqn.params)) :]
+    if any(axis is not ABSENT for axis in sliced):
+        return [MIXED] * len(eqn.outvars)
+    carries, outputs = propagate_scan(eqn, axes, land, ABSENT, agreed)
+    return carries + [axis if axis in (ABSENT, MIXED) else axis + 1 for axis in outputs]
+
+
+def agreed(*axes: int | None) -> int | None:
+    """The one place in which some arrays have the axis, leaving out those without."""
+    present = set(axes) - {ABSENT}
+    return MIXED if len(present) > 1 else next(iter(present), ABSENT)

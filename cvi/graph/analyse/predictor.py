@@ -1,36 +1,20 @@
 """Find the affine predictor through which a factor sees some latents, row by row."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jax.extend.core import JaxprEqn
 
 from cvi.graph.analyse.affine import is_affine
-from cvi.graph.expression import Equation, Node, ancestry_until
+from cvi.graph.analyse.axes import ABSENT, MIXED, follow
+from cvi.graph.expression import Node, ancestry_until
 from cvi.graph.model import Factor
 from cvi.graph.primitives import (
-    CALLS,
-    CUMULATIVE,
-    ELEMENTWISE,
     MOVEMENT,
-    REDUCTIONS,
-    propagate,
-    scan_layout,
 )
-
-# Where an array keeps each axis of the predictor, leaving out those of length one: its
-# element at position i along these axes depends on element i of the predictor alone.
-# An array that does not depend on the predictor has None.
-Axes = tuple[int, ...]
-
-
-class RowsMixed(Exception):
-    """An element may depend on several elements of the predictor."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +22,7 @@ class Predictor:
     """An affine node f, such that each row of a factor depends on one element of f."""
 
     node: Node
-    axes: Axes  # Of the factor's rows.
+    axes: tuple[int, ...]  # Where the rows have f's axes, but for those of length one.
     log_concave: bool  # Whether every row is known to be concave in f.
 
     def collect(self, log_prob: Array) -> Array:
@@ -52,153 +36,26 @@ class Predictor:
 def find_predictor(factor: Factor, names: frozenset[str]) -> Predictor | None:
     """Find the latest predictor through which alone a factor depends on `names`."""
     names, rows = frozenset(names), factor.log_prob
-    equations = ancestry_until([rows], lambda node: node.unknowns.isdisjoint(names))
-    for node, later in bottlenecks(rows, equations, names):
+    for node in bottlenecks(rows, names):
         if is_affine(node, names):
-            try:
-                axes = follow(node, later, rows)
-            except RowsMixed:
-                continue
-            return Predictor(node, axes, is_log_concave(factor, names))
+            long = [axis for axis, length in enumerate(node.shape) if length != 1]
+            found = [follow(node, axis, [rows])[0] for axis in long]
+            axes = tuple(axis for axis in found if axis not in (ABSENT, MIXED))
+            if len(set(axes)) == len(long):
+                return Predictor(node, axes, is_log_concave(factor, names))
     return None
 
 
-def bottlenecks(
-    end: Node, equations: list[Equation], names: frozenset[str]
-) -> Iterator[tuple[Node, list[Equation]]]:
-    """Yield each node on all paths from `names` to `end`, with what follows it."""
+def bottlenecks(end: Node, names: frozenset[str]) -> Iterator[Node]:
+    """Yield each node that lies on all paths from `names` to `end`, the last first."""
     frontier = {end} if end.unknowns & names else set()
-    for position in range(len(equations), -1, -1):
+    yield from frontier
+    equations = ancestry_until([end], lambda node: node.unknowns.isdisjoint(names))
+    for equation in reversed(equations):
+        frontier.difference_update(equation.outputs)
+        frontier.update(node for node in equation.inputs if node.unknowns & names)
         if len(frontier) == 1:
-            yield next(iter(frontier)), equations[position:]
-        if position:
-            equation = equations[position - 1]
-            frontier.difference_update(equation.outputs)
-            frontier.update(node for node in equation.inputs if node.unknowns & names)
-
-
-def follow(start: Node, equations: list[Equation], end: Node) -> Axes:
-    """Follow the axes of `start` to `end`, or raise `RowsMixed`."""
-    if start.size == 1:
-        return ()
-    axes: dict[Node, Any] = {
-        start: tuple(i for i, n in enumerate(start.shape) if n != 1)
-    }
-    for equation in equations:
-        if any(inputs := [axes.get(node) for node in equation.inputs]):
-            results = output_axes(equation.source, inputs)
-            axes.update(zip(equation.outputs, results, strict=True))
-    return common([axes.get(end)])
-
-
-def common(candidates: Sequence[Axes | None]) -> Axes:
-    distinct = {axes for axes in candidates if axes}
-    if len(distinct) != 1:
-        raise RowsMixed
-    return distinct.pop()
-
-
-def output_axes(eqn: JaxprEqn, inputs: list[Axes | None]) -> list[Axes | None]:
-    name = eqn.primitive.name
-    if name in CALLS:
-        return propagate(eqn.params[CALLS[name]], inputs, output_axes, None)
-    if name == "scan":
-        return through_scan(eqn.params, inputs)
-    if name == "gather" and inputs[1]:
-        raise RowsMixed
-    if name == "dot_general":
-        moved = [
-            axes and tuple(place_in_product(eqn, side, axis) for axis in axes)
-            for side, axes in enumerate(inputs)
-        ]
-        return [common(moved)]
-    return [tuple(place(eqn, axis) for axis in common(inputs))] * len(eqn.outvars)
-
-
-def through_scan(params: dict, inputs: list[Axes | None]) -> list[Axes | None]:
-    """Follow a loop that works on all rows at once, as a polynomial's does."""
-    start, count = scan_layout(params)
-    inputs, carries = list(inputs), slice(start, start + count)
-    if any(inputs[start + count :]):
-        raise RowsMixed
-    while True:
-        outputs = propagate(params["jaxpr"], inputs, output_axes, None)
-        pairs = zip(inputs[carries], outputs, strict=False)
-        joined = [common(pair) if any(pair) else None for pair in pairs]
-        if joined == inputs[carries]:
-            return joined + [x and tuple(i + 1 for i in x) for x in outputs[count:]]
-        inputs[carries] = joined
-
-
-def place(eqn: JaxprEqn, axis: int) -> int:
-    """Say where an equation puts an axis that it leaves intact."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in ELEMENTWISE:
-        return axis
-    before, after = (getattr(v[0].aval, "shape", ()) for v in (eqn.invars, eqn.outvars))
-    match name:
-        case "broadcast_in_dim":
-            return params["broadcast_dimensions"][axis]
-        case "transpose":
-            return params["permutation"].index(axis)
-        case "squeeze":
-            return without(params["dimensions"], axis)
-        case "unstack":
-            return without([params["axis"]], axis)
-        case "stack":
-            return axis + (axis >= params["axis"])
-        case "gather":
-            return place_in_gather(eqn, before, axis)
-        case "reshape" if params["dimensions"] is None:
-            for new, size in enumerate(after):
-                aligned = math.prod(after[:new]) == math.prod(before[:axis])
-                if aligned and size == before[axis]:
-                    return new
-        case "slice" | "dynamic_slice" if after[axis] == before[axis]:
-            return axis
-        case "bitcast_convert_type" if after == before:
-            return axis
-        case "pad" if not any(params["padding_config"][axis]):
-            return axis
-        case "rev" if axis not in params["dimensions"]:
-            return axis
-        case "concatenate" if axis != params["dimension"]:
-            return axis
-        case _ if name in REDUCTIONS:
-            return without(params["axes"], axis)
-        case _ if (name in CUMULATIVE or name == "split") and axis != params["axis"]:
-            return axis
-    raise RowsMixed
-
-
-def without(removed: Sequence[int], axis: int) -> int:
-    """Renumber an axis when others are removed."""
-    if axis in removed:
-        raise RowsMixed
-    return axis - sum(other < axis for other in removed)
-
-
-def place_in_gather(eqn: JaxprEqn, shape: tuple[int, ...], axis: int) -> int:
-    dims = eqn.params["dimension_numbers"]
-    if axis in dims.operand_batching_dims:
-        ndim = len(getattr(eqn.outvars[0].aval, "shape", ()))
-        batch = [i for i in range(ndim) if i not in dims.offset_dims]
-        paired = dims.operand_batching_dims.index(axis)
-        return batch[dims.start_indices_batching_dims[paired]]
-    if eqn.params["slice_sizes"][axis] != shape[axis] or axis in dims.start_index_map:
-        raise RowsMixed
-    removed = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
-    return dims.offset_dims[without(removed, axis)]
-
-
-def place_in_product(eqn: JaxprEqn, side: int, axis: int) -> int:
-    """A product's axes are the batch, the left side's own and the right side's own."""
-    contracted, batch = eqn.params["dimension_numbers"]
-    if axis in batch[side]:
-        return batch[side].index(axis)
-    left_ndim = len(getattr(eqn.invars[0].aval, "shape", ()))
-    offset = left_ndim - len(contracted[0]) if side else len(batch[0])
-    return offset + without((*contracted[side], *batch[side]), axis)
+            yield from frontier
 
 
 def is_log_affine(node: Node, names: frozenset[str]) -> bool:
@@ -210,12 +67,11 @@ def is_log_affine(node: Node, names: frozenset[str]) -> bool:
     name, inputs = node.equation.name, node.equation.inputs
     if name == "exp":
         return is_affine(inputs[0], names)
-    widened = name == "convert_element_type" and node.aval.dtype.name in FLOATS
+    widened = name == "convert_element_type" and node.aval.dtype in ("f4", "f8")
     closed = widened or name in MOVEMENT or name in ("mul", "div")
     return closed and all(is_log_affine(x, names) for x in inputs)
 
 
-FLOATS = ("float32", "float64")
 LOCATION = {"loc": is_affine, "value": is_affine}
 # The links under which a density is log-concave, if nothing else in it moves.
 CONCAVE_LINKS = {

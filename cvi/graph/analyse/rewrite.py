@@ -1,7 +1,6 @@
 """Restate a model in unconstrained latents, with each Jacobian as one more factor."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,19 +11,29 @@ from numpyro.distributions import constraints
 
 from cvi.graph.expression import Node, ancestry, apply, derive
 from cvi.graph.model import Factor, Latent, Model, constrain
+from cvi.graph.packing import Packing
 
 Groups = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each holds.
 
 
 def substitute(tree: Any, changes: dict[Node, Node]) -> Any:
-    """Rebuild a pytree of nodes on changed inputs; `changes` gains what is new."""
-    for equation in ancestry(jax.tree.leaves(tree), changes):
-        if any(node in changes for node in equation.inputs):
-            inputs = [changes.get(node, node) for node in equation.inputs]
-            changes.update(
-                zip(equation.outputs, apply(equation.source, inputs), strict=True)
-            )
+    """Rebuild a pytree of nodes on changed inputs; `changes` gains what is new.
+
+    What is computed from the data alone stays as it is.
+    """
+    for e in ancestry(jax.tree.leaves(tree), changes):
+        if e.outputs[0].unknowns and any(node in changes for node in e.inputs):
+            inputs = [changes.get(node, node) for node in e.inputs]
+            changes.update(zip(e.outputs, apply(e.source, inputs), strict=True))
     return jax.tree.map(lambda node: changes.get(node, node), tree)
+
+
+def rebuilt_factors(model: Model, changes: dict[Node, Node]) -> dict[str, Factor]:
+    """A model's factors, with some nodes in place of others."""
+    return {
+        name: replace(factor, **substitute(factor.nodes, changes))
+        for name, factor in model.factors.items()
+    }
 
 
 def extra_factor(name: str, log_prob: Node) -> Factor:
@@ -50,16 +59,11 @@ def split(free: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     """Split a group's value: a site alone keeps its shape, several share a vector."""
     if len(shapes) == 1:
         return dict.fromkeys(shapes, free)
-    parts, start = {}, 0
-    for name, shape in shapes.items():
-        part = free[..., start : start + math.prod(shape)]
-        parts[name] = part.reshape(free.shape[:-1] + shape)
-        start += math.prod(shape)
-    return parts
+    return Packing(tuple(shapes.items())).unpack(free)
 
 
 def free_shapes(model: Model, sites: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
-    return {site: model.latents[site].free_shape or () for site in sites}
+    return dict(Packing.of(model, sites).shapes)
 
 
 def unconstrain(model: Model, groups: Groups) -> Model:
@@ -67,7 +71,7 @@ def unconstrain(model: Model, groups: Groups) -> Model:
     latents, free = dict(model.latents), {}
     for name, sites in groups.items():
         shapes = free_shapes(model, sites)
-        size = sum(map(math.prod, shapes.values()))
+        size = Packing.of(model, sites).size
         shape = shapes[sites[0]] if len(sites) == 1 else (size,)
         dtype = model.latents[sites[0]].node.aval.dtype
         node = Node(jax.core.ShapedArray(shape, dtype), frozenset([name]))
@@ -86,15 +90,5 @@ def unconstrain(model: Model, groups: Groups) -> Model:
             if log_jacobian.unknowns:
                 name = f"{site} (Jacobian)"
                 jacobians[name] = extra_factor(name, log_jacobian)
-    factors = {
-        name: map_nodes(factor, lambda tree: substitute(tree, changes))
-        for name, factor in model.factors.items()
-    }
-    return replace(
-        model, latents=latents, factors=factors | jacobians, deterministic={}
-    )
-
-
-def map_nodes(factor: Factor, function: Callable[[Any], Any]) -> Factor:
-    fields = ("log_prob", "weight", "value", "parameters", "terms", "in_support")
-    return replace(factor, **function({name: getattr(factor, name) for name in fields}))
+    factors = rebuilt_factors(model, changes) | jacobians
+    return replace(model, latents=latents, factors=factors, deterministic={})

@@ -64,8 +64,7 @@ def at_points(
 
     @jax.jit
     def at(data: Data, free: Values, states: Values) -> Any:
-        values, _ = model.constrain(free, data, with_params(model, data, states))
-        return function(data, values)
+        return function(data, constrained(model, data, free, states))
 
     def results(data: Data) -> Iterator[Any]:
         rng = np.random.default_rng(0)
@@ -75,9 +74,11 @@ def at_points(
     return results
 
 
-def with_params(model: Model, data: Data, values: Values) -> dict[str, Any]:
+def constrained(model: Model, data: Data, free: Values, states: Values) -> Values:
+    """The unknowns at a `random_point`, with the params at their initial values."""
     initial = {name: param.initial for name, param in model.params.items()}
-    return {**values, **model.evaluate(initial, data, {})}
+    given = {**states, **model.evaluate(initial, data, {})}
+    return model.constrain(free, data, given)[0]
 
 
 def random_point(model: Model, rng: np.random.Generator) -> tuple[dict, dict]:
@@ -93,17 +94,23 @@ def random_point(model: Model, rng: np.random.Generator) -> tuple[dict, dict]:
     return free, states
 
 
+def density_at(
+    model: Model, factor: Factor, free: Values, states: Values, data: Data
+) -> jax.Array:
+    """One factor's log density at a `random_point`."""
+    values = constrained(model, data, free, states)
+    return jnp.asarray(model.log_density([factor], data, values), float)
+
+
 def faults(model: Model, data: Data, free: Values, states: Values) -> dict[str, Any]:
-    given = with_params(model, data, states)
+    """For each site, which of `CAUSES` hold at a point, and which limits are broken."""
+    values = constrained(model, data, free, states)
 
     def flags(factor: Factor) -> dict[str, Any]:
-        def density(free: Values) -> Any:
-            values, _ = model.constrain(free, data, given)
-            return jnp.asarray(model.log_density([factor], data, values), float)
-
-        values, _ = model.constrain(free, data, given)
         value, inside = model.evaluate((factor.value, factor.in_support), data, values)
-        log_prob, gradient = jax.value_and_grad(density)(free)
+        log_prob, gradient = jax.value_and_grad(partial(density_at, model, factor))(
+            free, states, data
+        )
         reads = {node for e in ancestry([factor.log_prob]) for node in e.inputs}
         arrays = [x for node, x in zip(model.data, data, strict=True) if node in reads]
         broken = ~all_finite((log_prob, gradient))
@@ -132,14 +139,10 @@ def all_finite(tree: Any) -> Any:
 def refuse_underivable(model: Model, data: Data, error: Exception) -> None:
     """Name the site whose density has no gradient, if that is the cause of `error`."""
     free, states = random_point(model, np.random.default_rng(0))
-
-    def density(free: Values, data: Data, factor: Factor) -> Any:
-        values, _ = model.constrain(free, data, with_params(model, data, states))
-        return jnp.asarray(model.log_density([factor], data, values), float)
-
     for name, factor in model.factors.items():
         try:
-            jax.eval_shape(jax.grad(partial(density, factor=factor)), free, data)
+            gradient = jax.grad(partial(density_at, model, factor))
+            jax.eval_shape(gradient, free, states, data)
         except type(error) as cause:
             raise ValueError(
                 f"Site {name!r} cannot be fitted: JAX cannot take the gradient of its "

@@ -11,20 +11,15 @@ import numpy as np
 
 from cvi.devices.sharded import is_sharded
 from cvi.graph import host
+from cvi.graph.analyse.rewrite import rebuilt_factors
 from cvi.graph.check.diagnose import CAUSES, at_points
-from cvi.graph.expression import Node, ancestry, apply, derive
-from cvi.graph.model import Data, Factor, Model, per_model
-
-FIELDS = ("log_prob", "weight", "value", "parameters", "terms", "in_support")
-
-
-def fields(factor: Factor) -> dict[str, Any]:
-    return {name: getattr(factor, name) for name in FIELDS}
+from cvi.graph.expression import Node, ancestry, derive
+from cvi.graph.model import Data, Model, per_model
 
 
 def frontier(model: Model) -> list[Node]:
     """The real nodes at which the data alone meet the unknowns or a rule."""
-    ends = jax.tree.leaves([fields(factor) for factor in model.factors.values()])
+    ends = jax.tree.leaves([factor.nodes for factor in model.factors.values()])
     met = [x for e in ancestry(ends) if e.outputs[0].unknowns for x in e.inputs]
     return [
         node
@@ -57,14 +52,7 @@ def fill(model: Model, places: tuple[int, ...]) -> Model:
     """
     nodes = frontier(model)
     changes = {nodes[place]: derive(one_for_nan, nodes[place]) for place in places}
-    old = {name: fields(factor) for name, factor in model.factors.items()}
-    for e in ancestry(jax.tree.leaves(old)):
-        if e.outputs[0].unknowns and any(node in changes for node in e.inputs):
-            inputs = [changes.get(node, node) for node in e.inputs]
-            changes.update(zip(e.outputs, apply(e.source, inputs), strict=True))
-    new = jax.tree.map(lambda node: changes.get(node, node), old)
-    factors = {name: replace(x, **new[name]) for name, x in model.factors.items()}
-    return replace(model, factors=factors)
+    return replace(model, factors=rebuilt_factors(model, changes))
 
 
 def one_for_nan(x: Any) -> Any:

@@ -23,17 +23,13 @@ from cvi.graph.linearize.parts import (
     widen,
 )
 from cvi.graph.linearize.rules import Affine, propagate
+from cvi.graph.primitives import CALLS
 from cvi.linalg.rows import Rows
 
 __all__ = ["TooLarge", "linearize"]
 
-# Primitives that only call a jaxpr, and the parameter that holds it.
-_CALLS = {
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "remat2": "jaxpr",
-}
+# The map is that of a call's values, whatever derivative the call is given.
+_CALLS = CALLS | {"custom_vjp_call": "call_jaxpr"}
 
 
 def linearize(

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 from cvi.graph.expression import Node, ancestry_until, derive, evaluate, splice
 from cvi.graph.primitives import nested, scan_layout
 from cvi.graph.read.branches import split_cond
+from cvi.graph.supports import literal
 
 # A loop stays whole if splitting it makes an array that exceeds both of these.
 MAX_ELEMENTS = 2**20
@@ -192,13 +193,6 @@ class Loop:
             if max(map(size, made), default=0) > self.limit:
                 raise TooLarge
         return results
-
-
-def literal(node: Node) -> Any:
-    """Read a scalar that is written in the jaxpr; return None for anything else."""
-    while node.equation and node.equation.name == "convert_element_type":
-        node = node.equation.inputs[0]
-    return node.constant
 
 
 def unwrapped(index: Node) -> Node:

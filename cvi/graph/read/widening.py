@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from cvi.graph.primitives import bind, pullback, pullback_avals, words
+from cvi.graph.primitives import bind, interpret, pullback, pullback_avals, words
 
 WIDER = {
     np.dtype(a): np.dtype(b) for a, b in [("f4", "f8"), ("i4", "i8"), ("c8", "c16")]
@@ -49,17 +49,11 @@ def wide(x: Any) -> Any:
 
 
 def run(closed: ClosedJaxpr, *args: Any) -> list[Any]:
-    jaxpr = closed.jaxpr
-    given = map(wide, [*closed.consts, *args])
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+    def step(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+        return list(map(wide, RULES.get(eqn.primitive.name, plain)(eqn, *values)))
 
-    def read(atom: Any) -> Any:
-        return wide(atom.val) if isinstance(atom, Literal) else values[atom]
-
-    for eqn in jaxpr.eqns:
-        results = RULES.get(eqn.primitive.name, plain)(eqn, *map(read, eqn.invars))
-        values.update(zip(eqn.outvars, map(wide, results), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    given = list(map(wide, [*closed.consts, *args]))
+    return interpret(closed.jaxpr, given, step, lambda x: wide(x.val))
 
 
 def plain(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:

@@ -68,6 +68,10 @@ def beta(f, s):
     return dist.Beta(sigmoid(f) * s, sigmoid(-f) * s)
 
 
+def log_roots(x):
+    return jnp.log(jnp.linalg.cholesky(x + np.eye(2)[None])[:, 1, 1])
+
+
 CONCAVE = {
     "logits": (lambda f, s: dist.Bernoulli(logits=f), BITS),
     "binomial": (lambda f, s: dist.Binomial(5, logits=s * f), COUNTS),
@@ -104,6 +108,9 @@ OTHERS = {
         BITS,
     ),
     "factor": (lambda f, s: special.log_ndtr(f) - s * f**4, None),
+    "table": (lambda f, s: f * jnp.asarray(REALS)[(f > 0).astype(int)], None),
+    "matrix for each row": (lambda f, s: log_roots(f[:, None, None] ** 2), None),
+    "padded": (lambda f, s: jnp.pad(jnp.sin(f)[:, None], [(0, 0), (1, 0)]), None),
     "transposed": (lambda f, s: jnp.sin(f * GRID).T, None),
 }
 NONE = {
@@ -114,6 +121,8 @@ NONE = {
     "cumsum of rates": (lambda f, s: dist.Poisson(jnp.cumsum(jnp.exp(f))), COUNTS),
     "shared scale": (lambda f, s: dist.Normal(f, jnp.exp(f[0])), REALS),
     "correlated": (lambda f, s: dist.MultivariateNormal(f, np.eye(4) + 1), REALS),
+    "table of predictors": (lambda f, s: jnp.sin(f)[(f > 0).astype(int)], None),
+    "shifted": (lambda f, s: f * jnp.pad(f, [(1, 0)])[:-1], None),
     "absent": (lambda f, s: dist.Normal(s), REALS),
 }
 
