@@ -5,6 +5,7 @@ from scipy.special import softmax
 
 from cvi.correct.space import Space, log_normal
 
+# A point costs a pass over a large model, so the rule is short: exact to degree 11.
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(6)
 
 

@@ -16,8 +16,8 @@ from cvi.correct.space import Points, Space, Watch, join
 DIVERGENT = 1000.0  # An error in the energy, as in Stan.
 SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
 QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was.
-ACCEPTANCE = 0.8
-MAX_STEPS = 128
+ACCEPTANCE = 0.8  # The target of the step's adaptation, as in Stan.
+MAX_STEPS = 128  # Of a trajectory, so that a step which collapses has a bounded cost.
 CALL = 2e5  # The work that a call costs, whatever it computes.
 
 
@@ -107,10 +107,12 @@ class Chains:
         if crossed.any():
             self.crossings.append((before.take(crossed), after.take(crossed)))
 
-    def run(self, length: int) -> Points:
+    def run(self, length: int, stride: int) -> Points:
+        """Move at least `length` times, and keep every `stride`-th state."""
         visited = []
-        for _ in range(length):
-            self.move()
+        for _ in range(0, length, stride):
+            for _ in range(stride):
+                self.move()
             visited.append(self.points)
         return join(visited)
 

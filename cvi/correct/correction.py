@@ -21,14 +21,15 @@ from cvi.correct.weights import Sample, draw, shared_ess
 # correction aims well above the effective draws that the verdict asks for.
 AIM = 1000
 # Work is counted in additions, of which a core does about 10⁹ in a second.
-FIRST_WORK, FIRST_DRAWS, FEWEST_DRAWS = 3e8, 4096, 64
+FIRST_WORK = 3e8  # For the first draws: less time than a compilation takes.
+# The most of them, four for each of the aim; and the fewest, which give k a tail of 13.
+FIRST_DRAWS, FEWEST_DRAWS = 4096, 64
 BUDGET = 2e11  # For the default aim, and in proportion for a higher one.
 DRAWS_PER_EFFECTIVE = 24  # The most that weights may take, which moves need as well.
 FEWEST_GRADIENTS = 6000  # With fewer, chains cannot give the verdict what it needs.
-MAX_STORED = 20_000_000
-CHAINS = 8
+MAX_STORED = 20_000_000  # The numbers in all weighted draws: 160 MB.
+CHAINS = 8  # Vehtari et al. (2021) ask for at least four.
 USABLE_ESS = 50  # With fewer effective draws, q itself is the better guess.
-CORRECT = "Let the fit be corrected, with correct=True."
 
 
 @dataclass
@@ -122,8 +123,9 @@ class Corrector:
         gap = moment_gap(sample.points.values, truth, fitted)
         ess = max(report.ess.value, shared_ess(sample.posterior, sample.fitted))
         ess = Worst(float(ess), gap.where or report.ess.where)
+        remedy = "Let the fit be corrected, with correct=True."
         return replace(
-            report, method="test", ess=ess, bias=gap, distinct=None, remedy=CORRECT
+            report, method="test", ess=ess, bias=gap, distinct=None, remedy=remedy
         )
 
     def can_move(self, size: int, work: float) -> bool:

@@ -5,7 +5,7 @@ Effective draws in bulk and tails, and rank R-hat, are those of Vehtari et al. (
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
@@ -20,7 +20,7 @@ DISTINCT = 1000  # Values, so that 25 lie beyond each end of a 95% interval.
 # sds, and one of the probability beyond an end of a 95% interval.
 MAX_BIAS = 3 / ENOUGH_ESS**0.5
 MAX_MISSED = (0.025 * 0.975 / ENOUGH_ESS) ** 0.5
-CHUNK = 500_000  # The numbers that are ranked at once.
+CHUNK = 500_000  # The numbers that are ranked at once, which bounds the memory.
 
 
 class Worst(NamedTuple):
@@ -43,7 +43,7 @@ class Report:
     """What was measured of the fit of some latents; None where nothing was."""
 
     sites: tuple[str, ...]
-    method: str  # "weights", "moves", "tilt", "exact", or "test" if q is left alone.
+    method: Literal["weights", "moves", "tilt", "exact", "test"]  # A test leaves q be.
     ess: Worst | None = None
     pareto_k: float | None = None
     weighed: int = 0  # The draws behind k.

@@ -6,22 +6,22 @@ The field of a large model is integrated out at each node. Draws of θ then cost
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from scipy.interpolate import NdBSpline, make_interp_spline
 from scipy.ndimage import binary_dilation
 from scipy.special import softmax
 
-from cvi.correct.space import Points, Space, join, log_normal
+from cvi.correct.space import Points, Space, Watch, join, log_normal
 from cvi.correct.weights import Sample
+from cvi.posterior.particles import resample
 
-MAX_SIZE = 3
+MAX_SIZE = 3  # A first grid has 9 nodes on each axis, so a fourth would make 6,561.
 STRETCH = 0.3  # Node v lies at sinh(a v) / a, so tails take few nodes.
 REACH, FARTHEST = 4, 16  # In v: at first 5 sds of q, and at most 200.
 FALL = 9.0  # The nats by which the density must have fallen at the grid's faces.
 CELLS, TEMPER = 50_000, 0.8  # Of the histogram, and the power that fattens its tails.
-MAX_SLANT = 3.0  # The sds that one sd along such axes may cross.
+MAX_SLANT = 3.0  # The sds of q that one sd along the latents' own axes may cross.
 SOFT = 30.0  # Deeper falls are compressed, so that a cliff makes no ripples.
 
 
@@ -30,7 +30,7 @@ class Grid:
     """Nodes are evaluated once, however the grid grows."""
 
     space: Space
-    watch: Callable[[str, float], None]
+    watch: Watch
     spacing: float
     basis: np.ndarray  # Its columns are the axes, in noise space.
     nodes: dict[tuple[float, ...], Points] = field(default_factory=dict)
@@ -63,11 +63,14 @@ class Grid:
             self.watch("grid", len(part) * self.space.work)
         return [self.nodes[place] for place in places]
 
-    def table(self, part: Callable[[Points], Any]) -> np.ndarray:
+    def table(self, part: Callable[[Points], np.ndarray]) -> np.ndarray:
         return join([part(x) for x in self.points()]).reshape(self.shape)
 
     def cover(self, most: float) -> bool:
-        """Widen the grid until it holds the posterior; false if it cannot."""
+        """Widen the grid until it holds the posterior; false if it cannot.
+
+        A grid also fails if a node without a density lies next to one with mass.
+        """
         while True:
             logs = self.table(lambda x: x.log_density)
             if not np.isfinite(logs).any():
@@ -82,12 +85,14 @@ class Grid:
                 ]
             )
             if not faces.any():
-                return not borders(high, np.isnan(logs))
+                return not (binary_dilation(np.isnan(logs)) & high).any()
             if logs.size > most or np.abs(self.ends[faces]).max() >= FARTHEST:
                 return False
             self.ends = self.ends + faces * [-1, 1]
 
-    def interpolate(self, logs: np.ndarray, noise: np.ndarray, thin: int = 1) -> Any:
+    def interpolate(
+        self, logs: np.ndarray, noise: np.ndarray, thin: int = 1
+    ) -> np.ndarray:
         """A cubic spline through every `thin`-th node; −∞ outside the grid."""
         top = np.nanmax(logs)
         table = np.nan_to_num(logs - top, nan=-np.inf).clip(-100 * SOFT)
@@ -114,9 +119,7 @@ class Grid:
         noise, stretch = self.noise(middle), log_slope(middle)
         densities = self.interpolate(logs, noise), log_normal(noise)
         odds = softmax(np.add(densities, stretch) * TEMPER, axis=1).T @ [0.8, 0.2]
-        chosen = np.searchsorted(
-            np.cumsum(odds)[:-1], (np.arange(n) + rng.uniform()) / n
-        )
+        chosen = resample(odds, rng, n)
         v = corners[chosen] + width * rng.uniform(size=(n, size))
         points = Points(self.noise(v), self.interpolate(logs, self.noise(v)), {})
         return Sample(
@@ -156,8 +159,3 @@ def along(v: np.ndarray) -> np.ndarray:
 
 def log_slope(v: np.ndarray) -> np.ndarray:
     return np.log(np.cosh(STRETCH * v)).sum(axis=-1)
-
-
-def borders(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether a node of one set is next to a node of the other."""
-    return bool((binary_dilation(b) & a).any())

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Correlations are learnt among so many coordinates or, of more, the leading few.
-MAX_DENSE, LEADING = 500, 100
+# Correlations are learnt among so many coordinates or, of more, the leading few: a
+# dense metric costs their square at every step, and their cube to fit.
+MAX_CORRELATED, LEADING = 500, 100
 PRIOR_DRAWS = 5  # How many draws q's own standard normal counts for.
 
 
@@ -61,7 +62,7 @@ class Metric(NamedTuple):
 
 
 def dense_size(size: int) -> int:
-    return size if size <= MAX_DENSE else LEADING
+    return size if size <= MAX_CORRELATED else LEADING
 
 
 def leading(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Look for modes that the corrected draws lack: other starts', and single groups'."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,10 @@ class Peaks(NamedTuple):
     undefined: np.ndarray  # The share within an sd beyond where it turns NaN.
 
 
-def matters(share: Any, sds: Any) -> Any:
+def matters(share: np.ndarray | float, sds: np.ndarray | float) -> np.ndarray:
     """Whether such a mass moves an interval or a mean, or else doubles a variance."""
     shift = share * sds
-    return (share > MAX_MISSED) | (shift > MAX_BIAS) | (shift * sds > 1)
+    return np.greater(share, MAX_MISSED) | (shift > MAX_BIAS) | (shift * sds > 1)
 
 
 def among(mode: Draws, draws: Draws) -> np.ndarray:

@@ -24,14 +24,14 @@ from cvi.correct.weights import Sample
 
 WINDOWS = (12, 24, 40)  # Of the warm-up. Each ends with a new metric.
 SETTLE = 20  # The transitions that find the step for a new metric.
-FIRST_ROUND = 200
+FIRST_ROUND = 200  # Transitions: eight chains that mix well then meet the aim at once.
 LONG_TAIL = 10.0  # The kurtosis at which 1,000 effective draws leave an sd 5% off.
 HEAVIEST = 100  # The weighted draws that are held against the chains.
 CAUTION = 0.6  # By which divergences shorten the step.
 BRISK = 5.0  # Draws for each effective one, beyond which trajectories are lengthened.
 HOPELESS = 4.0  # Chains that would need so many times what is left of the budget stop.
 MAX_CALLS = 150_000  # For each 1,000 effective draws, however cheap a gradient is.
-MAX_KEPT = 30_000_000  # The numbers in all draws; beyond it they are thinned.
+MAX_KEPT = 30_000_000  # The numbers in all draws, 240 MB; beyond it they are thinned.
 
 
 def starts(sample: Sample, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -87,7 +87,7 @@ def move(
         length = int(max(min(length, left), SETTLE))
         while (made + length * count) * space.size > MAX_KEPT * stride * aim / DISTINCT:
             rounds, stride = [thin(x, 2, count) for x in rounds], 2 * stride
-        before, last = chains.divergences, keep(chains, length, stride)
+        before, last = chains.divergences, chains.run(length, stride)
         divergent = (chains.divergences - before) / (length * count)
         rounds.append(last._replace(extra=None))
         made, points = made + length * count, join(rounds)
@@ -107,17 +107,9 @@ def move(
         if made / count * (shortfall(report, ENOUGH_ESS) - 1) > HOPELESS * left:
             break
         chains.tune(last)
-        chains.stretch = stretch(chains.stretch, report, made)
-    log_z, error = evidence(chains, last)
+        chains.stretch = lengthened(chains.stretch, report, made)
+    log_z, error = bridged(chains, last)
     return points, replace(report, log_evidence=log_z, log_evidence_error=error)
-
-
-def keep(chains: Chains, length: int, stride: int) -> Points:
-    """Run, and keep every `stride`-th state."""
-    if stride == 1:
-        return chains.run(length)
-    last = slice(-len(chains.step), None)
-    return join([chains.run(stride).take(last) for _ in range(-(-length // stride))])
 
 
 def thin(points: Points, stride: int, count: int) -> Points:
@@ -130,7 +122,7 @@ def shortfall(report: Report, ess: float) -> float:
     return max(ess / report.ess.value, (report.rhat.value - 1) / (MAX_RHAT - 1))
 
 
-def stretch(old: float, report: Report, made: int) -> float:
+def lengthened(old: float, report: Report, made: int) -> float:
     """A chain that diffuses forgets faster by the square of its trajectories' time."""
     assert report.ess
     return float(min(old * np.clip(made / report.ess.value / BRISK, 1, 4) ** 0.5, 3))
@@ -153,7 +145,7 @@ def measure(chains: Chains, points: Points, made: int, report: Report) -> Report
     )
 
 
-def evidence(chains: Chains, points: Points) -> tuple[float, float]:
+def bridged(chains: Chains, points: Points) -> tuple[float, float]:
     """Bridge to the metric's Gaussian, widened to the draws that came before these."""
     space, metric, count = chains.space, chains.metric, len(chains.step)
     spread = np.broadcast_to(chains.spread, space.size)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-Draws = dict[str, np.ndarray]  # By site, with draws along the first axis.
+from cvi.posterior.part import Draws
+
+Tree = TypeVar("Tree")
 Watch = Callable[[str, float], None]  # Hears of each piece of work, and may raise.
 
 
@@ -25,7 +28,7 @@ class Points(NamedTuple):
     values: Draws
     extra: Any = None  # Whatever else the map computes, such as the gradient.
 
-    def take(self, rows: Any) -> "Points":
+    def take(self, rows: ArrayLike | slice) -> "Points":
         return jax.tree.map(lambda x: x[rows], self)
 
 
@@ -49,6 +52,6 @@ class Space:
         return max(self.size + self.width, 1)
 
 
-def join(parts: Sequence[Any]) -> Any:
+def join(parts: Sequence[Tree]) -> Tree:
     """Concatenate pytrees of arrays."""
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)

@@ -11,8 +11,8 @@ from cvi.correct.space import Points, Space
 from cvi.correct.weights import Sample
 
 NEGLIGIBLE = 1e-3  # Less mass than this moves no end of a 95% interval by 0.02 sd.
-HALVINGS = 10
-MOST_POINTS = 64
+HALVINGS = 10  # They find an edge to a thousandth of the way.
+MOST_POINTS = 64  # Whose edges are found, in one batch for each halving.
 BULK = 3.5  # A coordinate beyond this is one of the proposal's whiskers.
 REACH = 30.0  # In sds of q. From further out, the edge is found by nearer draws.
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from cvi.correct.error import DISTINCT, ENOUGH_ESS, MAX_MISSED, Report
 
-VERDICTS = ("exact", "good", "doubtful", "bad")
+Verdict = Literal["exact", "good", "doubtful", "bad"]
+VERDICTS = get_args(Verdict)  # From the best to the worst.
 USE_NUTS = "Check it with NUTS, which `Fit.to_nuts` starts from this fit."
 GO_ON = "Go on from here with CVI(model, init=fit)."
 IDENTIFY = "Identify the model by an ordering or sign constraint, or by its priors."
@@ -22,7 +23,7 @@ class Diagnostics:
     that rests on no draws has 0 and infinity, and an untested one infinity and 0.
     """
 
-    verdict: str
+    verdict: Verdict
     reason: str
     remedy: str
     pareto_k: float
@@ -59,7 +60,7 @@ class Modes(NamedTuple):
 
 
 class Finding(NamedTuple):
-    verdict: str
+    verdict: Verdict
     reason: str
     remedy: str = ""
 

@@ -15,7 +15,8 @@ WHISKER, WHISKERS = 2.0, 0.5
 # In up to so many dimensions, this share of the points comes from a round Cauchy, which
 # finds the tails that lie between the axes.
 HALO, MAX_HALO = 0.2, 6
-OWN_SDS, FAR_SDS = 5.0, 15.0
+OWN_SDS = 5.0  # q puts under a millionth of a coordinate's mass further out.
+FAR_SDS = 15.0  # Only Cauchy draws get so far, where a density may be all rounding.
 EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit a shape to.
 
 
@@ -42,8 +43,7 @@ class Weights:
         """They sum to one."""
         if self.log_mean == -np.inf:
             return np.full(len(self.logs), 1 / len(self.logs))
-        values = np.exp(self.logs - self.logs.max())
-        return values / values.sum()
+        return softmax(self.logs)
 
     @property
     def ess(self) -> float:

@@ -17,7 +17,7 @@ from cvi.graph.read.arguments import Arguments, is_key, splits
 from cvi.graph.read.closures import may_be_rounded, with_new_views
 from cvi.graph.read.reader import Reading, read, read_with
 from cvi.infer.program import recall
-from cvi.results.outline import survey
+from cvi.results.outline import outline_of
 from cvi.results.rows import find_ties
 from cvi.results.signature import sign
 from cvi.results.source import Record, Source
@@ -105,7 +105,7 @@ def read_parts(
     ]
 
     def source(model: Model, data: Data) -> Source:
-        outline = survey(function, merge(blanks))
+        outline = outline_of(function, merge(blanks))
         if find_ties(outline, model):  # Prediction must recognise the training rows.
             gathered = merge(fetch(data[: len(arrays)]))
             record = Source(function, gathered, model, []).record

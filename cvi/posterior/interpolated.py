@@ -1,7 +1,6 @@
 """Weighted values of the outer latents, with a field that is known at a few of them."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,16 @@ import numpy as np
 from jax import Array
 
 from cvi.devices.batching import batch_size
-from cvi.posterior.part import Part
-from cvi.posterior.particles import MAX_BATCH, correlate, resample, unpack
+from cvi.linalg import Factor
+from cvi.posterior.part import Draws, Part
+from cvi.posterior.particles import (
+    MAX_BATCH,
+    FieldSites,
+    correlate,
+    pick,
+    resample,
+    unpack,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -19,12 +26,12 @@ class Interpolated(Part):
     """A draw of the field blends those that nearby nodes make of the same noise."""
 
     weights: np.ndarray  # By component, like the next three.
-    values: dict[str, np.ndarray]
+    values: Draws
     nodes: np.ndarray
     blend: np.ndarray  # Each of those nodes' coefficient.
     mean: np.ndarray  # By node, like the next.
-    precision: Any
-    layout: tuple = field(metadata={"static": True})  # As in `Particles`.
+    precision: Factor
+    layout: FieldSites = field(metadata={"static": True})
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -33,17 +40,13 @@ class Interpolated(Part):
     def draw(self, key: Array) -> dict[str, Array]:
         choice, key = jax.random.split(key)
         index = jax.random.choice(choice, len(self.weights), p=jnp.array(self.weights))
-
-        def pick(tree: Any, rows: Array) -> Any:
-            return jax.tree.map(lambda x: jnp.array(np.array(x))[rows], tree)
-
         values, nodes, blend = pick((self.values, self.nodes, self.blend), index)
         mean, precision = pick((self.mean, self.precision), nodes)
         noise = jax.random.normal(key, mean.shape[1:])
         x = mean + jax.vmap(lambda p: p.correlate(noise))(precision)
         return values | unpack(self.layout, blend @ x)
 
-    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator, n: int) -> Draws:
         index = rng.permutation(resample(self.weights, rng, n))
         nodes, blend, size = self.nodes[index], self.blend[index], self.mean.shape[1]
         noise, x = rng.standard_normal((n, size)), np.zeros((n, size))

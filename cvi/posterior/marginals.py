@@ -10,13 +10,14 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import Transform
 from scipy.special import expit
 
 from cvi.devices.compile import jit
 from cvi.families import Family
 from cvi.families.host import draw_members
 from cvi.graph.analyse.rewrite import split
-from cvi.posterior.part import Part
+from cvi.posterior.part import Draws, Part
 
 STATIC = {"static": True}
 
@@ -39,20 +40,19 @@ class Members(Part):
         x = self.family.sample(key, jnp.array(np.array(self.eta)))
         return {self.site: x if self.axis == -1 else jnp.moveaxis(x, -1, self.axis)}
 
-    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator, n: int) -> Draws:
         x = draw_members(self.family, self.eta, rng, n)
         return {self.site: x if self.axis == -1 else np.moveaxis(x, -1, self.axis + 1)}
 
-    def with_density(self, rng: np.random.Generator, n: int) -> tuple[dict, np.ndarray]:
+    def with_density(
+        self, rng: np.random.Generator, n: int
+    ) -> tuple[Draws, np.ndarray]:
         draws = self.sample(rng, n)
-        x = (
-            draws[self.site]
-            if self.axis == -1
-            else np.moveaxis(draws[self.site], self.axis + 1, -1)
-        )
+        x = draws[self.site]
+        x = x if self.axis == -1 else np.moveaxis(x, self.axis + 1, -1)
         return draws, np.asarray(log_density(self.family, np.array(self.eta), x))
 
-    def matching(self, draws: dict[str, np.ndarray]) -> "Members":
+    def matching(self, draws: Draws) -> "Members":
         """The members whose statistics have the means that these draws give them."""
         x, family = draws[self.site], self.family
         x = x if self.axis == -1 else np.moveaxis(x, self.axis + 1, -1)
@@ -87,17 +87,19 @@ class Bounded(Part):
 
     def draw(self, key: Array) -> dict[str, Array]:
         free = split(self.free.draw(key)[self.free.site], dict(self.shapes))
-        return {site: self.transform(site)(x) for site, x in free.items()}
+        return {site: jnp.asarray(self.transform(site)(x)) for site, x in free.items()}
 
-    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator, n: int) -> Draws:
         return self.constrain(self.free.sample(rng, n))[0]
 
-    def with_density(self, rng: np.random.Generator, n: int) -> tuple[dict, np.ndarray]:
+    def with_density(
+        self, rng: np.random.Generator, n: int
+    ) -> tuple[Draws, np.ndarray]:
         free, log_q = self.free.with_density(rng, n)
         values, log_jacobian = self.constrain(free)
         return values, log_q - log_jacobian
 
-    def constrain(self, free: dict[str, np.ndarray]) -> tuple[dict, Any]:
+    def constrain(self, free: Draws) -> tuple[Draws, np.ndarray | float]:
         """Map draws into their bounds; give the log Jacobian, up to a constant."""
         values, log_jacobian = split(free[self.free.site], dict(self.shapes)), 0.0
         for site, x in values.items():
@@ -110,13 +112,13 @@ class Bounded(Part):
                 log_jacobian += x.reshape(len(x), -1).sum(1)
         return values, log_jacobian
 
-    def matching(self, draws: dict[str, np.ndarray]) -> "Bounded":
+    def matching(self, draws: Draws) -> "Bounded":
         free = [np.asarray(self.transform(x).inv(draws[x])) for x in self.sites]
         if len(free) > 1:
             free = [np.hstack([x.reshape(len(x), -1) for x in free])]
         return replace(self, free=self.free.matching({self.free.site: free[0]}))
 
-    def transform(self, site: str) -> Any:
+    def transform(self, site: str) -> Transform:
         low, high = (
             np.array(x[site]) if site in x else None for x in (self.lower, self.upper)
         )

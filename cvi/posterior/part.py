@@ -6,6 +6,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
+Draws = dict[str, np.ndarray]  # By site, with draws along the first axis.
+
 
 class Part(ABC):
     """The distribution of some latents: a registered dataclass of NumPy arrays."""
@@ -19,12 +21,12 @@ class Part(ABC):
         """Draw constrained values once; traceable."""
 
     @abstractmethod
-    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator, n: int) -> Draws:
         """Draw n times on the host, compiling as little as possible."""
 
     def with_density(
         self, rng: np.random.Generator, n: int
-    ) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
+    ) -> tuple[Draws, np.ndarray] | None:
         """Draw what has a closed form, with its log density up to a constant."""
         return None
 

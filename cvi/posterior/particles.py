@@ -13,10 +13,14 @@ from numpyro.distributions.transforms import ReshapeTransform, ZeroSumTransform
 from cvi.devices.batching import batch_size
 from cvi.devices.compile import jit
 from cvi.graph.packing import Packing
-from cvi.posterior.part import Part
+from cvi.linalg import Factor
+from cvi.posterior.part import Draws, Part
 
 MAX_BATCH = 256  # So that any number of draws takes the same compiled program.
-MAX_COVARIANCE = 4000  # The largest field whose marginals are given as matrices.
+MAX_COVARIANCE = 4000  # The largest field whose marginals are matrices, of 128 MB.
+
+# Each latent of the field: name, unconstrained shape, number of zero-sum axes.
+FieldSites = tuple[tuple[str, tuple[int, ...], int], ...]
 
 
 @jax.tree_util.register_dataclass
@@ -25,13 +29,10 @@ class Particles(Part):
     """A mixture. Every array has one entry for each component."""
 
     weights: np.ndarray
-    values: dict[str, np.ndarray]  # The latents that are fixed within a component.
+    values: Draws  # The latents that are fixed within a component.
     mean: np.ndarray | None = None  # Of the field, if it is held as Gaussians.
-    precision: Any = None
-    # Each latent of the field: name, unconstrained shape, number of zero-sum axes.
-    layout: tuple[tuple[str, tuple[int, ...], int], ...] = field(
-        default=(), metadata={"static": True}
-    )
+    precision: Factor | None = None
+    layout: FieldSites = field(default=(), metadata={"static": True})
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -40,17 +41,13 @@ class Particles(Part):
     def draw(self, key: Array) -> dict[str, Array]:
         choice, key = jax.random.split(key)
         index = jax.random.choice(choice, len(self.weights), p=jnp.array(self.weights))
-        arrays = (self.values, self.mean, self.precision)
-        # Copies, since JAX confuses an array that it has seen in another precision.
-        values, mean, precision = jax.tree.map(
-            lambda x: jnp.array(np.array(x))[index], arrays
-        )
+        values, mean, precision = pick((self.values, self.mean, self.precision), index)
         if self.layout:
             noise = jax.random.normal(key, (precision.noise_size,))
             values |= unpack(self.layout, mean + precision.correlate(noise))
         return values
 
-    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator, n: int) -> Draws:
         index = resample(self.weights, rng, n)
         order = rng.permutation(n)
         values = {name: x[index[order]] for name, x in self.values.items()}
@@ -60,7 +57,7 @@ class Particles(Part):
 
     def with_density(
         self, rng: np.random.Generator, n: int
-    ) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
+    ) -> tuple[Draws, np.ndarray] | None:
         """Draw the field of the first component, which is the least extreme."""
         if not self.layout:
             return None
@@ -73,6 +70,7 @@ class Particles(Part):
         self, rng: np.random.Generator, index: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Draw from the given components, with −½ |noise|², in batches of one shape."""
+        assert self.precision is not None
         shared = len(self.weights) == 1
         stored = sum(x[0].size for x in jax.tree.leaves(self.precision))
         width = self.precision.noise_size
@@ -92,6 +90,7 @@ class Particles(Part):
     def marginal(self, site: str) -> dist.Distribution | None:
         if self.values or self.mean is None or self.mean.size > MAX_COVARIANCE:
             return None
+        assert self.precision is not None
         width = self.precision.noise_size
         root = np.asarray(correlate(self.precision, np.eye(width)[None]))[0]
         mean, root = (
@@ -133,6 +132,11 @@ def gaussian(mean: np.ndarray, root: np.ndarray) -> dist.Distribution:
     )
 
 
+def pick(tree: Any, rows: Array) -> Any:
+    """Index copies, since JAX confuses an array that it saw in another precision."""
+    return jax.tree.map(lambda x: jnp.array(np.array(x))[rows], tree)
+
+
 def resample(weights: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarray:
     """Systematically, which adds the least noise to the weights' own."""
     levels = (np.arange(n) + rng.uniform()) / n
@@ -140,12 +144,13 @@ def resample(weights: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarra
 
 
 @jit
-def correlate(precisions: Any, noise: Array) -> Array:
+def correlate(precisions: Factor, noise: Array) -> Array:
     """Draw around zero, with several rows of noise for each precision."""
     return jax.vmap(lambda p, rows: jax.vmap(p.correlate)(rows))(precisions, noise)
 
 
-def unpack(layout: tuple, x: Any) -> dict[str, Any]:
+def unpack(layout: FieldSites, x: np.ndarray | Array) -> dict[str, Any]:
+    """Split the last axis of a field by site, and make zero-sum sites whole."""
     free = Packing(tuple((name, shape) for name, shape, _ in layout)).unpack(x)
     return {
         name: ZeroSumTransform(axes)(free[name]) if axes else free[name]

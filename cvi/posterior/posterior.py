@@ -7,16 +7,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from cvi.posterior.part import Part
+from cvi.posterior.part import Draws, Part
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Posterior:
+    """The product of independent parts."""
+
     parts: tuple[Part, ...]
     params: dict[str, Any]  # The fitted values of the model's `param` sites.
 
-    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator, n: int) -> Draws:
         return {
             name: x for part in self.parts for name, x in part.sample(rng, n).items()
         }

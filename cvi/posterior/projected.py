@@ -8,7 +8,7 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from cvi.posterior.marginals import Bounded, Members
-from cvi.posterior.part import Part
+from cvi.posterior.part import Draws, Part
 
 DRAWS = 8000  # Behind a marginal, whose mean they give to about 0.01 sd.
 MAX_DRAWN = 20_000_000  # The numbers in those draws: 160 MB.
@@ -29,7 +29,7 @@ class Projected(Part):
     def draw(self, key: Array) -> dict[str, Array]:
         return self.whole.draw(key)
 
-    def sample(self, rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator, n: int) -> Draws:
         return self.whole.sample(rng, n)
 
     def marginal(self, site: str) -> Distribution | None:

@@ -1,7 +1,5 @@
 """Carry a fitted latent over to a model in which its size has changed."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -21,7 +19,7 @@ def resize(site: Site, fitted: Array, scanned: bool) -> Array:
         return fitted
     base, _ = unwrap(fn)
     events = fitted.shape[fitted.ndim - base.event_dim :]
-    extend = EXTENSIONS.get(type(base)) if events != base.event_shape else keep
+    extend = EXTENSIONS.get(type(base)) if events != base.event_shape else overwrite
     refusal = (
         f"Site {site['name']!r} was fitted with shape {fitted.shape} and now has shape "
         f"{shape}. "
@@ -43,22 +41,24 @@ def resize(site: Site, fitted: Array, scanned: bool) -> Array:
     return extend(base, jnp.broadcast_to(fresh, shape), kept)
 
 
-def keep(base: Any, fresh: Array, kept: Array) -> Array:
+def overwrite(base: dist.Distribution, fresh: Array, kept: Array) -> Array:
     return fresh.at[tuple(map(slice, kept.shape))].set(kept.astype(fresh.dtype))
 
 
-def continue_walk(base: Any, fresh: Array, kept: Array) -> Array:
+def continue_walk(base: dist.GaussianRandomWalk, fresh: Array, kept: Array) -> Array:
     steps = [jnp.diff(x, axis=-1, prepend=0.0) for x in (fresh, kept)]
-    return jnp.cumsum(keep(base, *steps), axis=-1)
+    return jnp.cumsum(overwrite(base, *steps), axis=-1)
 
 
-def condition_gaussian(base: Any, fresh: Array, kept: Array) -> Array:
+def condition_gaussian(
+    base: dist.MultivariateNormal, fresh: Array, kept: Array
+) -> Array:
     """With a triangular root, the leading entries depend on the leading noise alone."""
     root = jnp.broadcast_to(base.scale_tril, (*fresh.shape, fresh.shape[-1]))
-    offset = (keep(base, fresh, kept) - fresh)[..., : kept.shape[-1], None]
+    offset = (overwrite(base, fresh, kept) - fresh)[..., : kept.shape[-1], None]
     columns = root[..., : kept.shape[-1]]
     noise = solve_triangular(columns[..., : kept.shape[-1], :], offset, lower=True)
-    return keep(base, fresh + (columns @ noise)[..., 0], kept)
+    return overwrite(base, fresh + (columns @ noise)[..., 0], kept)
 
 
 EXTENSIONS = {

@@ -19,6 +19,7 @@ import numpy as np
 
 from cvi import families
 from cvi.correct.verdict import Diagnostics
+from cvi.families import Family
 from cvi.linalg.arrow import ArrowFactor
 from cvi.linalg.band import BandFactor
 from cvi.linalg.blocks import BlockFactor
@@ -31,12 +32,13 @@ from cvi.posterior.interpolated import Interpolated
 from cvi.posterior.marginals import Bounded, Members
 from cvi.posterior.particles import DrawnField, Particles
 from cvi.posterior.posterior import Posterior
-from cvi.results.outline import Entry
-from cvi.results.rows import Witness
+from cvi.results.outline import SiteOutline
+from cvi.results.rows import Checksum
 from cvi.results.signature import Blank, BlankFrame, Signature
 from cvi.results.source import Record
 
-FORMAT, VERSION, HEADER = "numpyro-cvi fit", 2, "fit.json"
+FORMAT, VERSION, HEADER = "numpyro-cvi fit", 2, "fit.json"  # See docs/format.md.
+AnyFamily = Family | type[Family]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +90,8 @@ TYPES: dict[str, type] = {
     "plan.factor": FactorRow,
     "param.leaves": Leaves,
     "record": Record,
-    "record.site": Entry,
-    "record.witness": Witness,
+    "record.site": SiteOutline,
+    "record.witness": Checksum,
     "signature": Signature,
     "signature.array": Blank,
     "signature.frame": BlankFrame,
@@ -116,7 +118,7 @@ def encode(x: Any, arrays: list[np.ndarray]) -> Any:
     if type(x) is dict:
         return {"dict": encode(tuple(x.items()), arrays)}
     tag = TAGS.get(type(x))
-    if not tag and isinstance(x, families.Family) and is_plain(x):
+    if not tag and isinstance(x, Family) and is_plain(x):
         tag = CUSTOM + type(x).__name__
     if not tag:
         raise TypeError(
@@ -209,7 +211,7 @@ def replacing(path: str | os.PathLike) -> Generator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike, custom: Iterable[Any]) -> dict[str, Any]:
+def read(path: str | os.PathLike, custom: Iterable[AnyFamily]) -> dict[str, Any]:
     damaged = f"{os.fspath(path)!r} is not a saved fit, or is truncated or damaged."
     with open(path, "rb") as file:
         try:
@@ -243,6 +245,7 @@ def read(path: str | os.PathLike, custom: Iterable[Any]) -> dict[str, Any]:
         raise ValueError(damaged) from error
 
 
+# What `zipfile`, `json` and `numpy.load` raise on a file that is not whole.
 UNREADABLE = (
     zipfile.BadZipFile,
     zlib.error,

@@ -2,7 +2,8 @@
 
 import importlib
 import importlib.metadata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,16 @@ import numpyro.distributions as dist
 
 from cvi.graph import host
 from cvi.graph.expression import derive
-from cvi.graph.model import Factor, Values
+from cvi.graph.model import Factor
 from cvi.graph.read.arguments import named_arrays
-from cvi.results.draws import Draws
-from cvi.results.outline import DETERMINISTIC, LATENT, OBSERVED, Outline, named
+from cvi.posterior.part import Draws
+from cvi.results.drawn import Drawn
+from cvi.results.outline import LATENT, OBSERVED, Outline, with_role
 from cvi.results.predict import Call
 from cvi.results.source import Source
 
-Groups = dict[str, Draws]
-DRAWN = ("chain", "draw")
+ArvizData = Any  # A `DataTree` for ArviZ 1, or an `InferenceData` for earlier versions.
+SAMPLE_DIMS = ("chain", "draw")
 BY_OBSERVATION = (
     "log_likelihood",
     "observed_data",
@@ -33,7 +35,8 @@ BY_OBSERVATION = (
 def observations(source: Source) -> dict[str, Factor]:
     """The observed sites, less `factor` sites and those that are masked out whole."""
     assert source.model
-    factors = (source.model.factors[n] for n in named(source.record.outline, OBSERVED))
+    observed = with_role(source.record.outline, OBSERVED)
+    factors = (source.model.factors[name] for name in observed)
     return {f.name: f for f in factors if f.kind is not dist.ImproperUniform}
 
 
@@ -42,16 +45,16 @@ def event_axes(factor: Factor) -> tuple[int, ...]:
     return tuple(range(len(factor.event_shape) - factor.event_dim, 0))
 
 
-def log_likelihood(source: Source, latents: Draws, params: Values, n: int) -> Draws:
+def log_likelihood(drawn: Drawn) -> Draws:
     nodes = {
         name: derive(partial(jnp.sum, axis=event_axes(factor)), factor.log_prob)
-        for name, factor in observations(source).items()
+        for name, factor in observations(drawn.source).items()
     }
-    found = source.compute(nodes, latents, params, n)
+    found = drawn.compute(nodes)
     return {name: found[name] for name in nodes}
 
 
-def data_groups(source: Source) -> tuple[Groups, dict[str, np.ndarray]]:
+def data_groups(source: Source) -> tuple[dict[str, Draws], dict[str, np.ndarray]]:
     """The observed and constant data, and which observations count where not all do."""
     assert source.model and source.arguments
     known = dict(zip(source.model.data, source.data, strict=True))
@@ -79,47 +82,35 @@ def data_groups(source: Source) -> tuple[Groups, dict[str, np.ndarray]]:
     return {"observed_data": observed, "constant_data": constant}, counted
 
 
-def replicate(
-    source: Source,
-    names: list[str],
-    latents: Draws,
-    params: Values,
-    rng: np.random.Generator,
-    n: int,
-) -> Draws:
-    """Run the training call from the given latents, or from the prior without any."""
+def rerun(drawn: Drawn, names: list[str]) -> Draws:
+    """Run the training call from the drawn latents, or from the prior without any."""
+    source, outline = drawn.source, drawn.source.record.outline
     assert source.arguments
-    outline = source.record.outline
-    for name in named(outline, LATENT):
-        if name not in latents and outline[name].kind == "ImproperUniform":
+    for name in with_role(outline, LATENT):
+        if name not in drawn.latents and outline[name].kind == "ImproperUniform":
             raise ValueError(f"The prior of {name!r} is improper, so it has no draws.")
-    call = Call(source.function, source.arguments, outline, list(latents))
-    return call.simulate(names, latents, params, rng, n)
+    call = Call(source.function, source.arguments, outline, list(drawn.latents))
+    return call.simulate(names, drawn)
 
 
-def prior_groups(
-    source: Source, sites: list[str], params: Values, rng: np.random.Generator, n: int
-) -> Groups:
-    observed = list(observations(source))
-    hidden = [
-        n for n in named(source.record.outline, LATENT, DETERMINISTIC) if n in sites
-    ]
-    draws = replicate(source, hidden + observed, {}, params, rng, n)
+def prior_groups(drawn: Drawn, sites: list[str]) -> dict[str, Draws]:
+    observed = list(observations(drawn.source))
+    draws = rerun(replace(drawn, latents={}), sites + observed)
     return {
-        "prior": {name: draws[name] for name in hidden},
+        "prior": {name: draws[name] for name in sites},
         "prior_predictive": {name: draws[name] for name in observed},
     }
 
 
-def assemble(
-    groups: Groups,
+def as_arviz(
+    groups: dict[str, Draws],
     counted: dict[str, np.ndarray],
     outline: Outline,
     coords: Mapping[str, Any],
     dims: Mapping[str, Sequence[str]],
     attrs: dict[str, Any],
-) -> Any:
-    """Build a `DataTree` for ArviZ 1, or an `InferenceData` for earlier versions."""
+) -> ArvizData:
+    """Name each array's axes, and drop the rows that `counted` says are masked."""
     import xarray
 
     for name in dims:
@@ -130,26 +121,27 @@ def assemble(
 
     plates = {dim for entry in outline.values() for dim in entry.dims}
     given = {
-        legal(d) if d in plates or d not in DRAWN else d: x for d, x in coords.items()
+        legal(d) if d in plates or d not in SAMPLE_DIMS else d: x
+        for d, x in coords.items()
     }
 
-    def variable(group: str, name: str, x: np.ndarray) -> Any:
-        drawn = () if group.endswith("_data") else DRAWN
-        x = x[None] if drawn else x
+    def variable(group: str, name: str, x: np.ndarray) -> xarray.DataArray:
+        leading = () if group.endswith("_data") else SAMPLE_DIMS
+        x = x[None] if leading else x
         own = outline[name].dims if name in outline else (None,) * x.ndim
         if len(dims.get(name, own)) != len(own):
             raise ValueError(
                 f"dims gives {name!r} the axes {dims[name]}, but it has {len(own)}."
             )
         axes = [dim or f"{name}_dim_{i}" for i, dim in enumerate(dims.get(name, own))]
-        axes = [*drawn, *map(legal, axes)][: x.ndim]
+        axes = [*leading, *map(legal, axes)][: x.ndim]
         labels = {
             dim: labelled(dim, given.get(dim, range(size)), size, name)
             for dim, size in zip(axes, x.shape, strict=True)
         }
         if name in counted and group in BY_OBSERVATION:
             # ArviZ has no masks, and would score a masked row as a perfect prediction.
-            rows, start, dim = counted[name], len(drawn), legal(f"{name}_row")
+            rows, start, dim = counted[name], len(leading), legal(f"{name}_row")
             names = labels[axes[start]] if rows.ndim == 1 else np.arange(rows.size)
             labels[dim] = np.asarray(names)[rows.ravel()]
             axes[start : start + rows.ndim] = [dim]
@@ -180,10 +172,10 @@ def assemble(
 
 def legal(name: str) -> str:
     """Avoid ArviZ's own dimensions, and the slash of `scope`, which netCDF forbids."""
-    return name.replace("/", ".") + "_" * (name in DRAWN)
+    return name.replace("/", ".") + "_" * (name in SAMPLE_DIMS)
 
 
-def labelled(dim: str, labels: Any, size: int, name: str) -> np.ndarray:
+def labelled(dim: str, labels: Collection, size: int, name: str) -> np.ndarray:
     if len(labels) != size:
         raise ValueError(
             f"coords gives {dim!r} {len(labels)} labels, but {name!r} has {size} "

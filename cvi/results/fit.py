@@ -1,12 +1,11 @@
 """The result of a run."""
 
 import math
-import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,14 +16,19 @@ from numpyro.infer import NUTS
 from cvi.correct.verdict import Diagnostics
 from cvi.devices.scope import working
 from cvi.plan.table import Table
+from cvi.posterior.part import Draws
 from cvi.posterior.posterior import Posterior, generator
 from cvi.results import archive, export, nuts, plot, summary
-from cvi.results.draws import Draws, copies
+from cvi.results.drawn import Drawn
 from cvi.results.guide import FittedGuide
-from cvi.results.outline import DETERMINISTIC, LATENT, named, select
+from cvi.results.outline import DETERMINISTIC, LATENT, requested, with_role
 from cvi.results.predict import predict
 from cvi.results.signature import retrace, sign, verify
 from cvi.results.source import Source
+from cvi.results.vectorise import copies
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class History(NamedTuple):
@@ -91,9 +95,7 @@ class Fit:
         A loaded fit leaves out the deterministic sites that need the training data.
         """
         with working():
-            rng = generator(rng_key)
-            latents = self._latents(rng, num_samples)
-            return self._complete(latents, rng, num_samples, return_sites)
+            return self._draw(generator(rng_key), num_samples).sites(return_sites)
 
     def marginal(self, site: str) -> Distribution:
         """One latent's distribution, where the fit has it in closed form."""
@@ -101,7 +103,7 @@ class Fit:
             for part in self._posterior.parts:
                 if site in part.sites and (found := part.marginal(site)) is not None:
                     return jax.tree.map(np.array, found)
-        select(named(self._source.record.outline, LATENT, DETERMINISTIC), [site])
+        requested(with_role(self._source.record.outline, LATENT, DETERMINISTIC), [site])
         raise ValueError(f"{site!r} has no marginal in closed form; use Fit.sample.")
 
     def predict(
@@ -118,18 +120,9 @@ class Fit:
         prior given its parents. One with an entry for each observation is redrawn if
         the rows are new. Pass None for the observations that are to be predicted.
         """
-        rng, params = generator(rng_key), self._posterior.params
         with working():
-            latents = self._latents(rng, num_samples)
-            return predict(
-                self._source,
-                (args, kwargs),
-                latents,
-                params,
-                rng,
-                num_samples,
-                return_sites,
-            )
+            drawn = self._draw(generator(rng_key), num_samples)
+            return predict(drawn, (args, kwargs), return_sites)
 
     def print_summary(
         self, prob: float = 0.9, exclude_deterministic: bool = True
@@ -150,7 +143,7 @@ class Fit:
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         return_sites: Iterable[str] | None = None,
-    ) -> Any:
+    ) -> export.ArvizData:
         """Export one chain of draws: a `DataTree`, or `InferenceData` before ArviZ 1.
 
         Args:
@@ -164,7 +157,7 @@ class Fit:
             dims: Dimensions by site or argument, in place of the names of plates.
             return_sites: The sites of the posterior and prior, if not all.
         """
-        source, params, n = self._source, self._posterior.params, num_samples
+        source = self._source
         rng = default_generator() if rng_key is None else generator(rng_key)
         asked = {
             "prior": prior,
@@ -177,26 +170,18 @@ class Fit:
                 "Use Fit.predict with the model's arguments for predictive draws."
             )
         with working():
-            latents = self._latents(rng, n)
-            groups, counted = (
-                {"posterior": self._complete(latents, rng, n, return_sites)},
-                {},
-            )
+            drawn = self._draw(rng, num_samples)
+            groups, counted = {"posterior": drawn.sites(return_sites)}, {}
             if source.arguments is not None:
                 data, counted = export.data_groups(source)
                 groups |= data
                 if log_likelihood:
-                    groups["log_likelihood"] = export.log_likelihood(
-                        source, latents, params, n
-                    )
+                    groups["log_likelihood"] = export.log_likelihood(drawn)
             if posterior_predictive:
                 observed = list(export.observations(source))
-                groups["posterior_predictive"] = export.replicate(
-                    source, observed, latents, params, rng, n
-                )
+                groups["posterior_predictive"] = export.rerun(drawn, observed)
             if prior or prior_predictive:
-                sites = list(groups["posterior"])
-                found = export.prior_groups(source, sites, params, rng, n)
+                found = export.prior_groups(drawn, list(groups["posterior"]))
                 groups |= {name: group for name, group in found.items() if asked[name]}
         attrs = {
             "inference_library": "numpyro-cvi",
@@ -205,7 +190,7 @@ class Fit:
             **vars(self.diagnostics),
         }
         outline = source.record.outline
-        return export.assemble(
+        return export.as_arviz(
             groups, counted, outline, coords or {}, dims or {}, attrs
         )
 
@@ -219,7 +204,7 @@ class Fit:
         options = {"adapt_mass_matrix": adapt, **kwargs}
         return nuts.kernel(self._posterior, self._source, options)
 
-    def plot_convergence(self) -> Any:
+    def plot_convergence(self) -> "Figure":
         """Plot each start's ELBO and step size, and return the matplotlib figure."""
         return plot.convergence(*self._history)
 
@@ -258,59 +243,26 @@ class Fit:
         steps = f"{self.num_steps} step" + "s" * (self.num_steps != 1)
         return f"CVI fit: ELBO {self.elbo:.2f}, {state} after {steps}."
 
-    def _latents(self, rng: np.random.Generator, n: int) -> Draws:
-        if not isinstance(n, numbers.Integral) or n < 1:
-            raise ValueError(f"num_samples must be a positive integer, not {n!r}.")
-        return self._posterior.sample(rng, n)
-
-    def _complete(
-        self,
-        latents: Draws,
-        rng: np.random.Generator,
-        n: int,
-        return_sites: Iterable[str] | None,
-    ) -> Draws:
-        """Add the deterministic sites, and keep what was asked for in model order."""
-        source, model = self._source, self._source.model
-        if model and not model.deterministic:
-            return {name: latents[name] for name in select(model.latents, return_sites)}
-        names = select(
-            named(source.record.outline, LATENT, DETERMINISTIC), return_sites
-        )
-        nodes = {
-            name: x
-            for name, x in (model.deterministic if model else {}).items()
-            if name in names and source.can_compute(x)
-        }
-        if nodes:
-            params = self._posterior.params
-            latents = latents | source.compute(nodes, latents, params, n, rng)
-        if return_sites is not None and (
-            gone := [x for x in names if x not in latents]
-        ):
-            raise ValueError(
-                f"{gone[0]!r} needs the training data, which a loaded fit lacks. Use "
-                "Fit.predict with the model's arguments."
-            )
-        return {name: latents[name] for name in names if name in latents}
+    def _draw(self, rng: np.random.Generator, n: int) -> Drawn:
+        return Drawn.of(self._posterior, self._source, rng, n)
 
     def _typical(self, deterministic: bool) -> Draws:
         """The draws behind a summary: fewer of them if the model is large."""
         outline = self._source.record.outline
-        sites = named(outline, LATENT)
-        shown = named(outline, LATENT, DETERMINISTIC) if deterministic else sites
+        sites = with_role(outline, LATENT)
+        shown = with_role(outline, LATENT, DETERMINISTIC) if deterministic else sites
         size = sum(math.prod(outline[name].shape) for name in shown)
         n = int(np.clip(2e7 / size, 200, 4000))
         with working():
-            latents = self._latents(rng := default_generator(), n)
-            return self._complete(latents, rng, n, None if deterministic else sites)
+            drawn = self._draw(default_generator(), n)
+            return drawn.sites(None if deterministic else sites)
 
 
 def load(
     path: str | os.PathLike,
     model: Callable[..., Any],
     *,
-    families: Iterable[Any] | Mapping[str, Any] = (),
+    families: Iterable[archive.AnyFamily] | Mapping[str, archive.AnyFamily] = (),
 ) -> Fit:
     """Read a fit that `Fit.save` wrote.
 
@@ -333,9 +285,8 @@ def load(
     params = saved["posterior"].params
     for name, x in params.items():
         if isinstance(x, archive.Leaves) and graph:
-            params[name] = jax.tree.structure(graph.params[name].nodes).unflatten(
-                x.arrays
-            )
+            containers = jax.tree.structure(graph.params[name].nodes)
+            params[name] = containers.unflatten(x.arrays)
     return Fit(
         saved["posterior"],
         saved["elbo"],

@@ -12,10 +12,10 @@ from jax import Array
 
 from cvi.graph.read.sites import as_executed
 from cvi.posterior.posterior import Posterior
-from cvi.results.draws import copies
-from cvi.results.outline import LATENT, OBSERVED, PARAM, Outline, named
+from cvi.results.outline import LATENT, OBSERVED, PARAM, Outline, with_role
 from cvi.results.predict import LEFT_IN, Call
 from cvi.results.source import Source
+from cvi.results.vectorise import copies
 
 RETURNED = "Predictive will return them unchanged: pass None in their place."
 
@@ -32,22 +32,22 @@ class FittedGuide:
         if key is None:
             raise ValueError("Fit.guide needs a key: wrap it in numpyro.handlers.seed.")
         call = Call.checked(self._source, (args, kwargs))
-        observed = named(call.outline, OBSERVED)
+        observed = with_role(call.outline, OBSERVED)
         if observed and numpyro.get_mask() is False:  # As it is under `Predictive`.
             warnings.warn(LEFT_IN.format(observed) + RETURNED, stacklevel=2)
         first, second = jax.random.split(key)
         values = self._posterior.draw(first) | copies(self._posterior.params)
         trace = call.trace(call.arguments, second, values)
 
-        fitted = named(self._source.record.outline, LATENT)
+        fitted = with_role(self._source.record.outline, LATENT)
         entries = {
-            n: call.outline[n] for n in named(call.outline, LATENT) if n in fitted
+            n: call.outline[n] for n in with_role(call.outline, LATENT) if n in fitted
         }
         # Under a plate's name, these give a model that subsamples all of its rows.
         for plate, size in self._plates(entries).items():
             numpyro.deterministic(plate, jnp.arange(size))
         # `Predictive` hands these on as JAX arrays, which a latent can index.
-        for name in named(call.outline, PARAM):
+        for name in with_role(call.outline, PARAM):
             numpyro.deterministic(name, trace[name]["value"])
         values = {
             name: as_executed(trace[name], trace[name]["value"]) for name in entries

@@ -12,10 +12,12 @@ from numpyro.infer import NUTS, init_to_value
 from cvi.graph.expression import derive
 from cvi.graph.read.running import whole_plates
 from cvi.posterior.posterior import Posterior
-from cvi.results.draws import copies
+from cvi.results.drawn import Drawn
 from cvi.results.source import Source
+from cvi.results.vectorise import copies
 
-MAX_DENSE = 100  # The most unconstrained numbers that get a dense mass matrix.
+MAX_DENSE_MASS = 100  # The most unconstrained numbers that get a dense mass matrix.
+# Forty draws for each row of that matrix; and enough to give a variance within 10%.
 DENSE_DRAWS, DIAGONAL_DRAWS = 4000, 200
 
 
@@ -34,23 +36,24 @@ def kernel(posterior: Posterior, source: Source, options: dict[str, Any]) -> NUT
     dense = options.pop("dense_mass", None)
     if dense not in (None, True, False):
         raise ValueError(f"dense_mass must be True, False or None here, not {dense}.")
-    wanted = size <= MAX_DENSE if dense is None else dense
+    wanted = size <= MAX_DENSE_MASS if dense is None else dense
     n = DENSE_DRAWS if wanted else DIAGONAL_DRAWS
     with jax.enable_x64(True):
-        draws = posterior.sample(np.random.default_rng(0), n)
+        drawn = Drawn.of(posterior, source, np.random.default_rng(0), n)
         nodes = [
             derive(
                 lambda support, x: biject_to(support).inv(x).ravel(), x.support, x.node
             )
             for x in map(model.latents.__getitem__, names)
         ]
-        free = np.hstack(source.compute(nodes, draws, posterior.params, n))
+        free = np.hstack(drawn.compute(nodes))
     (inside,) = np.nonzero(np.isfinite(free).all(axis=1))  # Rounding can reach a bound.
     if len(inside) < 10:
         raise ValueError("The fit's draws lie on a bound, so NUTS cannot start there.")
     matrix = inverse_mass(free[inside], wanted)
+    start = {name: drawn.latents[name][inside[0]] for name in names}
     defaults = {
-        "init_strategy": init_to_value(values={x: draws[x][inside[0]] for x in names}),
+        "init_strategy": init_to_value(values=start),
         "inverse_mass_matrix": {names: matrix},
         "dense_mass": [names] if matrix.ndim == 2 else [],
     }

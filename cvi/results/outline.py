@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpyro.distributions as dist
@@ -14,11 +14,12 @@ from cvi.graph.read.sites import Site, kind, unwrap
 
 LATENT, OBSERVED, FACTOR = "latent", "observed", "factor"
 DETERMINISTIC, PARAM = "deterministic", "param"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One site."""
+class SiteOutline:
+    """A site without its values."""
 
     role: str
     kind: str  # The name of its distribution.
@@ -36,14 +37,16 @@ class Entry:
         return tuple(filter(None, self.dims[: len(self.batch_shape)]))
 
 
-Outline = dict[str, Entry]  # In the order of execution.
+Outline = dict[str, SiteOutline]  # In the order of execution.
 
 
-def named(outline: Outline, *roles: str) -> list[str]:
+def with_role(outline: Outline, *roles: str) -> list[str]:
     return [name for name, entry in outline.items() if entry.role in roles]
 
 
-def select(available: Iterable[str], return_sites: Iterable[str] | None) -> list[str]:
+def requested(
+    available: Iterable[str], return_sites: Iterable[str] | None
+) -> list[str]:
     """The sites that a caller asked for, in the model's order."""
     available = list(available)
     if return_sites is None:
@@ -55,7 +58,7 @@ def select(available: Iterable[str], return_sites: Iterable[str] | None) -> list
     return [name for name in available if name in wanted]
 
 
-def with_arrays(arguments: Arguments, action: Callable[..., Any]) -> Any:
+def with_arrays(arguments: Arguments, action: Callable[..., T]) -> T:
     """Return `action(arrays, merge)` for the most abstract split that works."""
     errors = []
     for arrays, merge in splits(arguments):
@@ -66,7 +69,7 @@ def with_arrays(arguments: Arguments, action: Callable[..., Any]) -> Any:
     raise errors[1]
 
 
-def survey(function: Callable[..., Any], arguments: Arguments) -> Outline:
+def outline_of(function: Callable[..., Any], arguments: Arguments) -> Outline:
     """Outline a model, without running or compiling anything."""
     outline: Outline = {}
 
@@ -74,7 +77,7 @@ def survey(function: Callable[..., Any], arguments: Arguments) -> Outline:
         def record(arrays: list[Any]) -> None:
             for name, site in run(function, merge(arrays), placeholder).items():
                 if site["type"] in ("sample", DETERMINISTIC, PARAM):
-                    outline[name] = describe(site)
+                    outline[name] = outline_site(site)
 
         trace(record, arrays)
 
@@ -82,14 +85,14 @@ def survey(function: Callable[..., Any], arguments: Arguments) -> Outline:
     return outline
 
 
-def describe(site: Site) -> Entry:
+def outline_site(site: Site) -> SiteOutline:
     value = site["value"]
     shape = () if isinstance(value, dict | tuple | list) else np.shape(value)
     if site["type"] != "sample":
         # Such a value does not say how many of its axes follow its plates'.
         guesses = (dims(site, shape, count) for count in range(len(shape) + 1))
         names = next(filter(any, guesses), (None,) * len(shape))
-        return Entry(site["type"], "", shape, 0, names, False)
+        return SiteOutline(site["type"], "", shape, 0, names, False)
     fn = site["fn"]
     shape = np.broadcast_shapes(shape, fn.shape())
     role = LATENT if is_latent(site) else OBSERVED
@@ -97,7 +100,7 @@ def describe(site: Site) -> Entry:
         role = FACTOR
     names = dims(site, shape, fn.event_dim)
     scanned = bool(site["scans"])
-    return Entry(role, kind(site).__name__, shape, fn.event_dim, names, scanned)
+    return SiteOutline(role, kind(site).__name__, shape, fn.event_dim, names, scanned)
 
 
 def dims(site: Site, shape: tuple[int, ...], event_dim: int) -> tuple[str | None, ...]:

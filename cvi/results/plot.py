@@ -1,14 +1,17 @@
 """A picture of how a fit converged."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def convergence(
     elbos: Sequence[np.ndarray], rates: Sequence[np.ndarray], kept: int
-) -> Any:
+) -> "Figure":
     try:
         from matplotlib import pyplot, ticker
     except ImportError as error:

@@ -18,21 +18,23 @@ from cvi.graph.read.arguments import Arguments, named_arrays
 from cvi.graph.read.reader import read
 from cvi.graph.read.running import Trace, is_latent, run
 from cvi.graph.read.sites import Site
+from cvi.posterior.part import Draws
 from cvi.posterior.resize import resize
-from cvi.results.draws import Draws, copies, for_each
+from cvi.results.drawn import Drawn
 from cvi.results.outline import (
     DETERMINISTIC,
     LATENT,
     OBSERVED,
     PARAM,
     Outline,
-    named,
-    select,
-    survey,
+    outline_of,
+    requested,
     with_arrays,
+    with_role,
 )
 from cvi.results.rows import outdated
 from cvi.results.source import Source
+from cvi.results.vectorise import copies, for_each
 
 LEFT_IN = "The arguments still hold the observed values of {}. "
 REPLACED = (
@@ -54,8 +56,8 @@ class Call:
     def checked(cls, source: Source, arguments: Arguments) -> "Call":
         """Compare new arguments with those of the fit."""
         function, record = source.function, source.record
-        before, now = record.outline, survey(function, arguments)
-        for name in named(before, PARAM):
+        before, now = record.outline, outline_of(function, arguments)
+        for name in with_role(before, PARAM):
             if name in now and now[name].shape != before[name].shape:
                 raise ValueError(
                     f"The param {name!r} was fitted with shape {before[name].shape} "
@@ -68,8 +70,8 @@ class Call:
                 reading = read(function, *arguments)
                 check_indices(reading.build(), copies(list(reading.data)), arrays)
         stale = outdated(record.ties, record.witnesses, before, now, arrays)
-        latents = named(now, LATENT)
-        kept = [n for n in named(before, LATENT) if n in latents and n not in stale]
+        latents = with_role(now, LATENT)
+        kept = [n for n in with_role(before, LATENT) if n in latents and n not in stale]
         return cls(function, arguments, now, kept)
 
     def trace(self, arguments: Arguments, key: Array, values: Values) -> Trace:
@@ -88,16 +90,9 @@ class Call:
 
         return run(handlers.seed(self.function, key), arguments, value_of)
 
-    def simulate(
-        self,
-        names: list[str],
-        draws: Draws,
-        params: Values,
-        rng: np.random.Generator,
-        n: int,
-    ) -> Draws:
-        """Draw the named sites n times; an observed one is drawn afresh."""
-        observed = named(self.outline, OBSERVED)
+    def simulate(self, names: list[str], drawn: Drawn) -> Draws:
+        """Draw the named sites once for each draw; an observed one is drawn afresh."""
+        observed = with_role(self.outline, OBSERVED)
 
         def attempt(arrays: list[Any], merge: Callable[[Any], Arguments]) -> Any:
             def one(draw: tuple[Array, Values], fixed: tuple) -> tuple[dict, dict]:
@@ -119,9 +114,10 @@ class Call:
                         values[name] = fn.sample(key)
                 return values, given
 
-            seeds = rng.integers(2**32, size=(n, 2), dtype=np.uint32)
-            kept = {name: draws[name] for name in self.kept}
-            return for_each(one, (seeds, kept), (arrays, dict(params)), n)
+            seeds = drawn.rng.integers(2**32, size=(drawn.n, 2), dtype=np.uint32)
+            kept = {name: drawn.latents[name] for name in self.kept}
+            fixed = arrays, dict(drawn.params)
+            return for_each(one, (seeds, kept), fixed, drawn.n, drawn.source.memo)
 
         values, given = with_arrays(self.arguments, attempt)
         for name, x in given.items():
@@ -131,16 +127,10 @@ class Call:
 
 
 def predict(
-    source: Source,
-    arguments: Arguments,
-    draws: Draws,
-    params: Values,
-    rng: np.random.Generator,
-    n: int,
-    return_sites: Iterable[str] | None,
+    drawn: Drawn, arguments: Arguments, return_sites: Iterable[str] | None
 ) -> Draws:
-    call = Call.checked(source, arguments)
-    if observed := named(call.outline, OBSERVED):
+    call = Call.checked(drawn.source, arguments)
+    if observed := with_role(call.outline, OBSERVED):
         warnings.warn(LEFT_IN.format(observed) + REPLACED, stacklevel=3)
-    names = select(named(call.outline, LATENT, OBSERVED, DETERMINISTIC), return_sites)
-    return call.simulate(names, draws, params, rng, n)
+    available = with_role(call.outline, LATENT, OBSERVED, DETERMINISTIC)
+    return call.simulate(requested(available, return_sites), drawn)

@@ -3,16 +3,17 @@
 import hashlib
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.core
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvi.graph.analyse.axes import ABSENT, MIXED, follow
 from cvi.graph.model import Model
-from cvi.results.outline import LATENT, OBSERVED, Entry, Outline, named
+from cvi.results.outline import LATENT, OBSERVED, Outline, SiteOutline, with_role
 
 # How a latent with an entry for each observation is tied to the rows.
 LOCAL = "local"  # Each entry belongs to its row alone.
@@ -22,33 +23,33 @@ WIDE = "wide"  # One entry for each row or column of a table of observations.
 
 
 @dataclass(frozen=True)
-class Witness:
+class Checksum:
     """Enough to recognise a training array, but not to recover it."""
 
     shape: tuple[int, ...]
     digest: str
 
     @classmethod
-    def of(cls, x: Any) -> "Witness":
+    def of(cls, x: ArrayLike) -> "Checksum":
         with np.errstate(over="ignore"):
             rounded = np.ascontiguousarray(x, "<f4")
         return cls(np.shape(x), hashlib.sha256(rounded.tobytes()).hexdigest())
 
-    def begins(self, x: Any) -> bool:
+    def begins(self, x: ArrayLike) -> bool:
         """Whether x is the training array, or that array extended."""
         if np.ndim(x) != len(self.shape):
             return False
-        return Witness.of(np.asarray(x)[tuple(map(slice, self.shape))]) == self
+        return Checksum.of(np.asarray(x)[tuple(map(slice, self.shape))]) == self
 
 
 def find_ties(outline: Outline, model: Model) -> dict[str, str]:
     """Classify the latents that have an entry for each observation."""
-    ties = {}
-    for name in named(outline, LATENT):
+    ties, observed = {}, with_role(outline, OBSERVED)
+    for name in with_role(outline, LATENT):
         latent = outline[name]
-        sites = [n for n in named(outline, OBSERVED) if matches(latent, outline[n])]
+        sites = [n for n in observed if is_by_row(latent, outline[n])]
         if not sites:
-            if any(spans(latent, outline[n]) for n in named(outline, OBSERVED)):
+            if any(is_along_table(latent, outline[n]) for n in observed):
                 ties[name] = WIDE
             continue
         factors = model.factors_of([name])
@@ -63,12 +64,12 @@ def find_ties(outline: Outline, model: Model) -> dict[str, str]:
     return ties
 
 
-def matches(latent: Entry, observed: Entry) -> bool:
+def is_by_row(latent: SiteOutline, observed: SiteOutline) -> bool:
     rows = observed.batch_shape or observed.shape
     return math.prod(rows) > 1 and latent.shape[: len(rows)] == rows
 
 
-def spans(latent: Entry, observed: Entry) -> bool:
+def is_along_table(latent: SiteOutline, observed: SiteOutline) -> bool:
     rows = observed.batch_shape
     plated = bool(set(latent.plates) & set(observed.plates))
     return len(rows) > 1 and (plated or latent.shape[:1] == rows[:1] != (1,))
@@ -76,10 +77,10 @@ def spans(latent: Entry, observed: Entry) -> bool:
 
 def outdated(
     ties: dict[str, str],
-    witnesses: dict[str, Witness],
+    checksums: dict[str, Checksum],
     before: Outline,
     now: Outline,
-    arrays: dict[str, Any],
+    arrays: Mapping[str, ArrayLike],
 ) -> list[str]:
     """List the latents that were fitted to other rows, and warn of any doubt."""
     names = []
@@ -89,8 +90,8 @@ def outdated(
         rows = before[name].batch_shape or before[name].shape
         along = [
             key
-            for key, witness in witnesses.items()
-            if key in arrays and set(witness.shape) & (set(rows) - {1})
+            for key, checksum in checksums.items()
+            if key in arrays and set(checksum.shape) & (set(rows) - {1})
         ]
         if any(isinstance(arrays[key], jax.core.Tracer) for key in along):
             if tie == WIDE:
@@ -99,7 +100,7 @@ def outdated(
                 f"{name!r} was fitted row by row, and traced arguments cannot tell "
                 "whether their rows are the same. Pass concrete arrays, outside jit."
             )
-        changed = [key for key in along if not witnesses[key].begins(arrays[key])]
+        changed = [key for key in along if not checksums[key].begins(arrays[key])]
         resized = now[name].shape != before[name].shape
         if tie == WIDE:
             if changed:

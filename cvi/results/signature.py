@@ -19,7 +19,9 @@ from cvi.graph.read.arguments import (
     splits,
 )
 from cvi.graph.read.reader import read_with
-from cvi.results.outline import survey
+from cvi.results.outline import outline_of
+
+Sites = dict[str, tuple[str, str, tuple[int, ...]]]  # Role, distribution and shape.
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Signature:
     """Blank arguments, and a description of each site that they give."""
 
     arguments: Arguments
-    sites: dict[str, tuple[str, str, tuple[int, ...]]]  # Role, distribution and shape.
+    sites: Sites
 
 
 def sign(function: Callable[..., Any], arguments: Arguments) -> Signature | None:
@@ -71,18 +73,18 @@ def blank(x: Any) -> Any:
     return Blank(array.shape, dtype)
 
 
-def fill(blanks: Any) -> Any:
+def with_zeros(blanks: Any) -> Any:
     def zeros(x: Any) -> Any:
         if isinstance(x, BlankFrame):
-            return importlib.import_module("pandas").DataFrame(fill(x.columns))
+            return importlib.import_module("pandas").DataFrame(with_zeros(x.columns))
         return np.zeros(x.shape, x.dtype) if isinstance(x, Blank) else x
 
     return jax.tree.map(zeros, blanks)
 
 
-def sites_of(function: Callable[..., Any], blanks: Arguments) -> dict[str, Any]:
+def sites_of(function: Callable[..., Any], blanks: Arguments) -> Sites:
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
-        outline = survey(function, fill(blanks))
+        outline = outline_of(function, with_zeros(blanks))
     return {name: (x.role, x.kind, x.shape) for name, x in outline.items()}
 
 
@@ -114,7 +116,7 @@ def retrace(
 ) -> tuple[Model | None, Data]:
     """The model's graph, with None for each argument; no graph if it needs values."""
     with jax.enable_x64(True):
-        arrays, merge = next(splits(fill(blanks)))
+        arrays, merge = next(splits(with_zeros(blanks)))
         try:
             reading = read_with(function, arrays, merge)
         except Exception:

@@ -8,15 +8,15 @@ from typing import Any
 import cloudpickle
 import jax
 import numpy as np
+from cachetools import LRUCache
 
 from cvi.graph.check.screen import screen
 from cvi.graph.expression import ancestry
-from cvi.graph.model import Data, Model, Values
+from cvi.graph.model import MEMO_SIZE, Data, Model
 from cvi.graph.read.arguments import Arguments, is_data, named_arrays
 from cvi.graph.read.reader import read
-from cvi.results.draws import Draws, for_each
-from cvi.results.outline import Outline, survey
-from cvi.results.rows import Witness, find_ties
+from cvi.results.outline import Outline, outline_of
+from cvi.results.rows import Checksum, find_ties
 from cvi.results.signature import Signature, retrace
 
 
@@ -25,8 +25,8 @@ class Record:
     """What a fit remembers of its training call when the data are gone."""
 
     outline: Outline
-    ties: dict[str, str]
-    witnesses: dict[str, Witness]  # Only if some latent is tied to the rows.
+    ties: dict[str, str]  # How each latent with an entry for each row is tied to them.
+    witnesses: dict[str, Checksum]  # Of each array argument, if there are ties.
 
 
 class Source:
@@ -49,6 +49,7 @@ class Source:
         self.arguments, self.data = snapshot(arguments), [detach(x) for x in data]
         self.signature = signature
         self._record = record
+        self.memo = model.memo if model else LRUCache(MEMO_SIZE)  # Holds its programs.
 
     def __reduce__(self) -> tuple:
         """A graph cannot be pickled, so the copy reads the model again."""
@@ -60,11 +61,11 @@ class Source:
         if self._record is None:
             assert self.arguments and self.model
             with jax.enable_x64(True):
-                outline = survey(self.function, self.arguments)
+                outline = outline_of(self.function, self.arguments)
             ties = find_ties(outline, self.model)
             arrays = named_arrays(self.function, self.arguments) if ties else {}
-            witnesses = {name: Witness.of(x) for name, x in arrays.items()}
-            self._record = Record(outline, ties, witnesses)
+            checksums = {name: Checksum.of(x) for name, x in arrays.items()}
+            self._record = Record(outline, ties, checksums)
         return self._record
 
     def can_compute(self, nodes: Any) -> bool:
@@ -76,42 +77,8 @@ class Source:
         read = (node for equation in ancestry(leaves) for node in equation.inputs)
         return gone.isdisjoint(leaves) and gone.isdisjoint(read)
 
-    def compute(
-        self,
-        nodes: Any,
-        draws: Draws,
-        params: Values,
-        n: int,
-        rng: np.random.Generator | None = None,
-    ) -> Any:
-        """Evaluate a pytree of the model's nodes at each of n draws of the latents.
 
-        `rng` seeds any noise that a deterministic site draws for itself.
-        """
-        assert self.model
-        model: Model = self.model
-        needed = frozenset().union(*(x.unknowns for x in jax.tree.leaves(nodes)))
-
-        def one(draw: tuple[Values, Any], fixed: tuple[Data, Values]) -> Any:
-            cast = {
-                name: x.astype(model.latents[name].node.aval.dtype)
-                for name, x in draw[0].items()
-            }
-            seed = {} if draw[1] is None else {model.seed: draw[1]}
-            return model.evaluate(nodes, fixed[0], {**fixed[1], **cast}, seed)
-
-        draws = {name: x for name, x in draws.items() if name in needed}
-        seeds = (
-            rng.integers(2**32, size=n, dtype="u4") if rng and model.random else None
-        )
-        return for_each(one, (draws, seeds), (list(self.data), dict(params)), n)
-
-
-def reread(
-    call: bytes,
-    record: Record | None,
-    signature: Signature | None,
-) -> Source:
+def reread(call: bytes, record: Record | None, signature: Signature | None) -> Source:
     (function, arguments), model, data = cloudpickle.loads(call), None, []
     if arguments is not None:
         with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):

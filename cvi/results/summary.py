@@ -7,14 +7,12 @@ from itertools import islice
 import numpy as np
 from tabulate import tabulate
 
-from cvi.results.draws import Draws
+from cvi.posterior.part import Draws
 
 SHOWN, PRINTED = 10, 50  # The entries of each site, in a notebook and in print.
 
 
-def table(
-    draws: Draws, prob: float, most: int | None = None, style: str = "plain"
-) -> str:
+def table(draws: Draws, prob: float, most: int, style: str = "plain") -> str:
     """Tabulate each entry's mean, sd, median and equal-tailed interval."""
     if not 0 < prob < 1:
         raise ValueError(f"prob must be between 0 and 1, not {prob}.")

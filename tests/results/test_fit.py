@@ -11,6 +11,8 @@ import pytest
 from numpyro.infer import MCMC
 from scipy import stats
 
+import cvi
+
 KEY = jax.random.key(1)
 
 
@@ -32,7 +34,7 @@ def test_sample_is_in_model_order_with_deterministic_sites(grouped):
 
 
 def test_chunks_give_the_same_draws(fitted, monkeypatch):
-    monkeypatch.setattr("cvi.results.draws.batch_size", lambda width: 3)
+    monkeypatch.setattr("cvi.results.vectorise.batch_size", lambda width: 3)
     y = np.arange(11.0)
     draws = fitted(location, y).sample(KEY, 10)
     np.testing.assert_allclose(draws["residual"], y - draws["m"][:, None])
@@ -69,6 +71,21 @@ def test_later_fits_compile_nothing_and_are_freed(fitted, compilations):
     gc.collect()
     assert not compilations
     assert not any(source() for source in sources)
+
+
+def test_a_loaded_fit_without_a_graph_keeps_its_programs(
+    fitted, tmp_path, compilations
+):
+    def model(prior):
+        numpyro.sample("m", prior())
+
+    fitted(model, dist.Normal).save(tmp_path / "fit")
+    with pytest.warns(UserWarning, match="nothing checks"):
+        fit = cvi.load(tmp_path / "fit", model)
+    first = fit.predict(KEY, dist.Normal)
+    compilations.clear()
+    np.testing.assert_equal(fit.predict(KEY, dist.Normal), first)
+    assert not compilations
 
 
 def test_marginal_works_in_single_precision(fitted):

@@ -1,7 +1,6 @@
 """Apply a JAX function to each of many draws, in bounded memory."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import jax
@@ -14,18 +13,18 @@ from cvi.graph.expression import Node, evaluate, splice
 from cvi.graph.read.fingerprint import structure
 from cvi.graph.read.precision import trace
 
-Draws = dict[str, Any]  # NumPy arrays by site, with draws along the first axis.
-KEPT = 16
-
-programs: OrderedDict[Hashable, tuple[Callable[..., Any], int]] = OrderedDict()
-
 
 def for_each(
-    function: Callable[[Any, Any], Any], draws: Any, fixed: Any, n: int
+    function: Callable[[Any, Any], Any],
+    draws: Any,
+    fixed: Any,
+    n: int,
+    memo: MutableMapping,
 ) -> Any:
     """Stack `function(draw, fixed)` over n draws, as NumPy arrays.
 
-    A computation that was met before, on any data, is not compiled again.
+    The arguments and the result are pytrees. A computation that `memo` has met before,
+    on any data, is not compiled again.
     """
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), draws)
     closed, shapes = trace(function, one, fixed)
@@ -33,7 +32,8 @@ def for_each(
     if not closed.out_avals:
         return results
     varying = jax.tree.leaves(draws)
-    program, batch = compiled(closed, len(varying))
+    key = vectorised, structure(closed.jaxpr), len(varying)
+    program, batch = memo[key] = memo.get(key) or vectorised(closed, len(varying))
     shared = jax.device_put(copies([*jax.tree.leaves(fixed), *closed.consts]))
     batch = min(batch, n)
     for start in range(0, n, batch):
@@ -44,27 +44,21 @@ def for_each(
     return results
 
 
-def compiled(closed: ClosedJaxpr, count: int) -> tuple[Callable[..., Any], int]:
+def vectorised(closed: ClosedJaxpr, count: int) -> tuple[Callable[..., list], int]:
     """Vectorise a jaxpr over its first `count` inputs, and choose a batch size."""
-    key = structure(closed.jaxpr), count
-    if key not in programs:
-        inputs = [
-            Node(aval, frozenset(["draw"] if place < count else []))
-            for place, aval in enumerate(closed.in_avals)
-        ]
-        captured = [Node(var.aval) for var in closed.jaxpr.constvars]
-        outputs = splice(closed, inputs, captured)
+    inputs = [
+        Node(aval, frozenset(["draw"] if place < count else []))
+        for place, aval in enumerate(closed.in_avals)
+    ]
+    captured = [Node(var.aval) for var in closed.jaxpr.constvars]
+    outputs = splice(closed, inputs, captured)
 
-        def one(row: Any, varying: list, shared: list) -> list:
-            known = zip(inputs + captured, varying + shared, strict=True)
-            return evaluate(outputs, dict(known))
+    def one(row: jax.Array, varying: list, shared: list) -> list:
+        known = zip(inputs + captured, varying + shared, strict=True)
+        return evaluate(outputs, dict(known))
 
-        width = max(cost(outputs).width, *(node.size for node in outputs))
-        programs[key] = jax.jit(jax.vmap(one, (0, 0, None))), batch_size(width)
-    programs.move_to_end(key)
-    if len(programs) > KEPT:
-        programs.popitem(last=False)
-    return programs[key]
+    width = max(cost(outputs).width, *(node.size for node in outputs))
+    return jax.jit(jax.vmap(one, (0, 0, None))), batch_size(width)
 
 
 def copies(tree: Any) -> Any:
