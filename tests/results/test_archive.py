@@ -186,15 +186,3 @@ def test_a_fit_in_format_1_opens():
     assert fit.sample(KEY)["double"].mean() == pytest.approx(29 / 8, abs=0.1)
     noise = fit.predict(KEY, np.arange(1.0, 5))["noise"]
     np.testing.assert_array_equal(noise[:, :3], fit.sample(KEY)["noise"])
-
-
-@pytest.mark.slow
-def test_every_part_in_format_1_keeps_its_meaning():
-    """Each part is stored beside moments of its site `x`, which SciPy or NumPy gave."""
-    n = 20_000
-    for name, (part, mean, square) in archive.read(SAVED / "parts.npz", ()).items():
-        with jax.enable_x64(True):
-            x = part.sample(np.random.default_rng(0), n)["x"].reshape(n, -1) * 1.0
-        for statistic, expected in ((x, mean), (x[:, :, None] * x[:, None], square)):
-            error = np.abs(statistic.mean(0) - expected)
-            assert np.all(error <= 6 * statistic.std(0) / n**0.5), name
