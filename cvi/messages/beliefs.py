@@ -1,7 +1,9 @@
 """One latent's share of a factorised q, and the moments that it can supply."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -9,31 +11,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.special import gammaln
+from numpyro.distributions.constraints import Constraint
 
 from cvi import families
 from cvi.families import Family
+from cvi.families.arrays import outer
+from cvi.messages import algebra
+from cvi.messages.algebra import Formula, Unreadable, substitute, variable
 from cvi.messages.quadrature import hermite
+from cvi.messages.span import Readout, Span
 
-# A number p asks for E xᵖ, and a name for the expectation of that function.
-Statistic = float | str
+
+@dataclass(frozen=True)
+class Joint:
+    """A function of one vector, whose symbols are indexed by their place in it."""
+
+    formula: Formula
+
+
+# What an expectation is asked of. A number p is xᵖ and a formula is a function of its
+# one symbol, for each element. The names are "variance", "covariance", "inverse",
+# "logdet", and "gaussian" for a latent whose exponentials are to be averaged.
+Statistic = float | Formula | Joint | str
+Need = Statistic | tuple[str, int]  # Or ("axis", a), if elements along a are paired.
+LOG = algebra.log(variable(0, (0.0, math.inf)))
+LOG1P = algebra.log(1 + variable(0, (-1.0, math.inf)))
+LOG1M = algebra.log(1 - variable(0, (0.0, 1.0)))
+COS, SIN = algebra.circle(variable(0, algebra.UNBOUNDED))
+
 NODES, WEIGHTS = hermite(32)
 
-# The statistics that are affine in m, from the entries of m in their own shapes.
-SUFFICIENT: dict[type, dict[Statistic, Callable[[Any], Array]]] = {
+# Statistics that are not read from their code: a formula for each entry of a packed
+# matrix would take long, and formulas know no determinant, nor that 0² = 0 and 1² = 1.
+DECLARED: dict[type[Family], dict[Statistic, Callable[[Any], Array]]] = {
     families.Bernoulli: {1.0: lambda p: p, "variance": lambda p: p - p**2},
-    families.Beta: {"log": lambda m: m[0], "log1m": lambda m: m[1]},
-    families.Dirichlet: {"log": lambda m: m},
-    families.Gamma: {"log": lambda m: m[0], 1.0: lambda m: m[1]},
-    families.InverseGamma: {"log": lambda m: m[0], -1.0: lambda m: m[1]},
+    families.Categorical: {},
     families.InverseWishart: {"inverse": lambda m: m[0], "logdet": lambda m: m[1]},
     families.MultivariateNormal: {
         1.0: lambda m: m[0],
         "variance": lambda m: jnp.diagonal(m[1], 0, -2, -1) - m[0] ** 2,
-        "covariance": lambda m: m[1] - m[0][..., :, None] * m[0][..., None, :],
+        "covariance": lambda m: m[1] - outer(m[0], m[0]),
     },
-    families.Normal: {1.0: lambda m: m[0], "variance": lambda m: m[1] - m[0] ** 2},
-    families.VonMises: {"cos": lambda m: m[0], "sin": lambda m: m[1]},
-    families.VonMisesFisher: {1.0: lambda m: m},
     families.Wishart: {1.0: lambda m: m[0], "logdet": lambda m: m[1]},
 }
 GAMMA_SIGNS: dict[type, int] = {families.Gamma: 1, families.InverseGamma: -1}
@@ -48,6 +66,12 @@ class Form:
     family: Family
     shape: tuple[int, ...]
     axis: int = -1  # The latent's axis that is the family's last.
+
+    decided = True  # As against a stand-in, while a family is being chosen.
+
+    @property
+    def support(self) -> Constraint:
+        return self.family.support
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -76,8 +100,72 @@ class Form:
         """Whether elements along an axis of the latent belong to one vector."""
         return self.family.event_dim == 1 and axis == self.axis % len(self.shape)
 
+    @cached_property
+    def declared(self) -> type[Family] | None:
+        """The family in `DECLARED` whose statistics this one has or inherits."""
+        own = type(self.family)
+        kinds = (kind for kind in DECLARED if issubclass(own, kind))
+        return next((kind for kind in kinds if own.statistics is kind.statistics), None)
+
+    @cached_property
+    def span(self) -> Span:
+        return Span(self.family, self.shape[len(self.batch_shape) :])
+
+    @property
+    def has_places(self) -> bool:
+        """Whether the elements of a vector may each have statistics of their own."""
+        return self.family.event_dim == 1 and not (self.declared or self.span.alike)
+
+    @cached_property
+    def readouts(self) -> dict[Statistic, Readout | None]:
+        return {}
+
+    def readout(self, statistic: Statistic) -> Readout | None:
+        """The map from m to a statistic's expectation, if it is a sufficient one."""
+        if kind := self.declared:
+            read = DECLARED[kind].get(statistic)
+            return read and (lambda m: read(kind.moments(self.family, m)))
+        if statistic not in self.readouts:
+            try:
+                self.readouts[statistic] = self.derived(statistic)
+            except Unreadable:
+                self.readouts[statistic] = None
+        return self.readouts[statistic]
+
+    def derived(self, statistic: Statistic) -> Readout | None:
+        if isinstance(statistic, str):
+            return self.spread(statistic)
+        elements = self.span.elements
+        if isinstance(statistic, Joint):
+            places = {x: elements[x.index] for x in statistic.formula.symbols}
+            return self.span.readout([substitute(statistic.formula, places)], ())
+        functions = [applied(statistic, x) for x in elements]
+        return self.span.readout(functions, self.span.event)
+
+    def spread(self, name: str) -> Readout | None:
+        """Variances or covariances, which E x² and E xxᵀ stand behind."""
+        mean, elements, rank = (
+            self.readout(1.0),
+            self.span.elements,
+            self.family.event_dim,
+        )
+        if not mean:
+            return None
+        if name == "variance" and rank < 2 and (square := self.readout(2.0)):
+            return lambda m: square(m) - mean(m) ** 2
+        if name == "covariance" and self.has_places:
+            products = [x * y for x in elements for y in elements]
+            if second := self.span.readout(products, 2 * self.span.event):
+                return lambda m: second(m) - outer(mean(m), mean(m))
+        return None
+
     def is_sufficient(self, statistic: Statistic) -> bool:
-        return statistic in SUFFICIENT.get(type(self.family), {})
+        return self.readout(statistic) is not None
+
+    def is_conjugate_to(self, need: Need) -> bool:
+        return (
+            self.joins(need[1]) if isinstance(need, tuple) else self.is_sufficient(need)
+        )
 
     def supplies(self, statistic: Statistic) -> bool:
         """Whether a statistic has an expectation in closed form."""
@@ -116,20 +204,22 @@ class Belief(NamedTuple):
 
     def moment(self, statistic: Statistic) -> Array:
         family = self.form.family
-        if not self.form.is_sufficient(statistic):
+        if not (readout := self.form.readout(statistic)):
             return self.other_moment(statistic)
-        value = SUFFICIENT[type(family)][statistic](family.moments(self.m))
-        if statistic in ("variance", "covariance"):  # E x² − (E x)² cancels.
+        value = readout(self.m)
+        closed = type(family) in (*GAUSSIANS, families.Bernoulli)
+        if closed and statistic in ("variance", "covariance"):  # E x² − (E x)² cancels.
             name = "variance" if statistic == "variance" else "covariance_matrix"
             value = with_value(value, getattr(family.distribution(self.eta), name))
         if statistic == "covariance":
             return jnp.moveaxis(value, -2, self.form.axis % len(self.form.shape))
-        return value if statistic == "logdet" else self.form.place(value)
+        whole = statistic == "logdet" or isinstance(statistic, Joint)
+        return value if whole else self.form.place(value)
 
     def other_moment(self, statistic: Statistic) -> Array:
         member: Any = self.form.family.distribution(self.eta)
         sign = GAMMA_SIGNS.get(type(self.form.family))
-        if sign is None or isinstance(statistic, str):
+        if sign is None or not isinstance(statistic, float):
             return member.variance if statistic == "variance" else member.mean
         a, p = member.concentration, sign * statistic
         log_moment = gammaln(a + p) - gammaln(a) - p * jnp.log(member.rate)
@@ -162,6 +252,12 @@ class Belief(NamedTuple):
             parts, logits = parts[::-1], logits[::-1]
         exact = jax.nn.softmax(jnp.concatenate(logits, -1))
         return with_value(jnp.concatenate(parts, -1), exact)
+
+
+def applied(function: float | Formula, x: Formula) -> Formula:
+    if isinstance(function, Formula):
+        return substitute(function, dict.fromkeys(function.symbols, x))
+    return x**function
 
 
 @jax.custom_jvp

@@ -33,7 +33,12 @@ PAIRED = 50  # An `einsum` label that no axis has.
 class Expectation(Moments):
     """All the expectations that the rules may ask for."""
 
-    @remembered
+    def by_formula(self, node: Node, axis: int | None) -> Array:
+        if axis is not None:
+            raise NoClosedForm(self.random(node))
+        return self.of(node, 2.0) - self.of(node, 1.0) ** 2
+
+    @remembered(by_formula)
     def covariance(self, node: Node, axis: int | None) -> Array:
         """The covariance along an axis, or the variance if there is none."""
         if not self.random(node):

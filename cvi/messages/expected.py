@@ -21,7 +21,7 @@ from cvi.graph.expression import Node, ancestry
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.messages.beliefs import Belief, with_value
 from cvi.messages.covariances import Expectation
-from cvi.messages.moments import NoClosedForm
+from cvi.messages.moments import NoClosedForm, remembered
 from cvi.messages.rules import RULES
 
 Parameters = Mapping[str, tuple[Array, Array]]  # η and m, by latent.
@@ -46,9 +46,7 @@ class Expected:
         """Whether the expectation is affine in a latent's m."""
         form = self.forms[name]
         return name not in (*self.sampled, *self.quadrature) and all(
-            form.joins(need[1]) if isinstance(need, tuple) else form.is_sufficient(need)
-            for latent, need in self.needs
-            if latent == name
+            form.is_conjugate_to(need) for latent, need in self.needs if latent == name
         )
 
     def __call__(self, data: Data, values: Values, parameters: Parameters) -> Array:
@@ -118,13 +116,7 @@ class Expected:
         factor = self.factor
         discrete = any(form.discrete for form in self.forms.values())
         if factor.kind in RULES and (e.beliefs or self.summed or discrete):
-            terms = rule_terms(factor)
-            e.require_independent(*terms.values())
-            rows = RULES[factor.kind].rows(e, **terms)
-            rows = jnp.where(e.raw(factor.in_support), rows, -jnp.inf)
-            if factor.weight is not None:
-                weight = e.known(factor.weight)
-                rows = weight * jnp.where(weight == 0, 0.0, rows)
+            rows = by_rule(e, factor.log_prob, factor)
         else:
             rows = e.mean(factor.log_prob)
         if not discrete:
@@ -134,6 +126,17 @@ class Expected:
         possible = True if factor.in_support.unknowns else e.raw(factor.in_support)
         floored = jnp.where((rows == -jnp.inf) & possible, floor, rows)
         return with_value(expand(rows, floored.shape), floored)
+
+
+@remembered(lambda e, log_prob, _: e.mean(log_prob))
+def by_rule(e: Expectation, log_prob: Node, factor: Factor) -> Array:
+    terms = rule_terms(factor)
+    e.require_independent(*terms.values())
+    rows = e.within(factor.in_support, RULES[factor.kind].rows(e, **terms))
+    if factor.weight is None:
+        return rows
+    weight = e.known(factor.weight)
+    return weight * jnp.where(weight == 0, 0.0, rows)
 
 
 def in_batches(function: Callable[[Any], Any], xs: Any, width: int) -> Any:

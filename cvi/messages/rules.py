@@ -19,6 +19,7 @@ from cvi.families.arrays import inverse, log_determinant, matvec
 from cvi.families.bessel import normaliser
 from cvi.graph.analyse.compact import expand
 from cvi.graph.expression import Node
+from cvi.messages.beliefs import COS, LOG1M, SIN
 from cvi.messages.covariances import Expectation, stretch
 
 
@@ -52,19 +53,19 @@ def event_sum(x: Array, like: Node, ndim: int = 1) -> Array:
 @rule(dist.BernoulliProbs, value=0, probs=0)
 def bernoulli(e: Expectation, value: Node, probs: Node) -> Array:
     y = e.known(value)
-    return times(y, e.log(probs)) + times(1 - y, e.log1m(probs))
+    return times(y, e.log(probs)) + times(1 - y, e.of(probs, LOG1M))
 
 
 @rule(dist.BinomialProbs, value=0, probs=0, total_count=0)
 def binomial(e: Expectation, value: Node, probs: Node, total_count: Node) -> Array:
     y, n = e.known(value), e.known(total_count)
     choices = gammaln(n + 1) - gammaln(y + 1) - gammaln(n - y + 1)
-    return choices + times(y, e.log(probs)) + times(n - y, e.log1m(probs))
+    return choices + times(y, e.log(probs)) + times(n - y, e.of(probs, LOG1M))
 
 
 @rule(dist.GeometricProbs, value=0, probs=0)
 def geometric(e: Expectation, value: Node, probs: Node) -> Array:
-    return e.log(probs) + times(e.known(value), e.log1m(probs))
+    return e.log(probs) + times(e.known(value), e.of(probs, LOG1M))
 
 
 @rule(dist.CategoricalProbs, value=0, probs=1)
@@ -94,7 +95,7 @@ def beta(
     e: Expectation, value: Node, concentration1: Node, concentration0: Node
 ) -> Array:
     a, b = e.known(concentration1), e.known(concentration0)
-    logs = (a - 1) * e.log(value) + (b - 1) * e.log1m(value)
+    logs = (a - 1) * e.log(value) + (b - 1) * e.of(value, LOG1M)
     return logs - gammaln(a) - gammaln(b) + gammaln(a + b)
 
 
@@ -146,7 +147,7 @@ def inverse_gamma(
 @rule(dist.VonMises, value=0, loc=0, concentration=0)
 def von_mises(e: Expectation, value: Node, loc: Node, concentration: Node) -> Array:
     kappa = e.known(concentration)
-    cosine = sum(e.circular(value, f) * e.circular(loc, f) for f in ("cos", "sin"))
+    cosine = sum(e.of(value, f) * e.of(loc, f) for f in (COS, SIN))
     return kappa * (cosine - 1) - jnp.log(2 * math.pi * i0e(kappa))
 
 

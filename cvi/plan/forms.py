@@ -3,18 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 
 from cvi import families
 from cvi.families import Family
 from cvi.families.verify import broken_law
 from cvi.graph.model import Latent, Model
 from cvi.graph.supports import same_support
+from cvi.messages.algebra import Formula
 from cvi.messages.beliefs import Belief, Form, Statistic
 from cvi.messages.expected import Expected, expect
 
@@ -22,6 +25,14 @@ MAX_VECTOR = 100  # The longest axis to keep dense because a sum runs over it.
 MAX_SAMPLED_VECTOR = 16  # The same for an event that only Monte Carlo reaches.
 MAX_STATES = 100_000
 GAMMA_PRIORS = (dist.Gamma, dist.Exponential, dist.Chi2)
+ELEMENTWISE = (  # The families whose statistics are functions of single elements.
+    families.Beta,
+    families.Dirichlet,
+    families.Gamma,
+    families.InverseGamma,
+    families.Normal,
+    families.VonMises,
+)
 BY_SUPPORT = (
     families.Beta,
     families.Dirichlet,
@@ -33,13 +44,23 @@ BY_SUPPORT = (
 
 @dataclass(frozen=True)
 class Undecided:
-    """Stands in for the form of a continuous latent, and claims every moment."""
+    """Stands in for a continuous latent's form, with what any family would supply."""
 
     shape: tuple[int, ...]
-    discrete = has_points = False
+    support: Constraint
+    decided = discrete = has_places = has_points = False
     eta_shape = ()
 
+    @cached_property
+    def candidates(self) -> list[Form]:
+        kinds = (
+            kind for kind in ELEMENTWISE if same_support(self.support, kind.support)
+        )
+        return [Form(kind.for_event(self.shape), self.shape) for kind in kinds]
+
     def supplies(self, statistic: Statistic) -> bool:
+        if isinstance(statistic, Formula):
+            return any(form.is_sufficient(statistic) for form in self.candidates)
         return True
 
     def joins(self, axis: int) -> bool:
@@ -59,7 +80,8 @@ def survey(model: Model, names: Sequence[str]) -> list[Expected]:
     """Learn which moments each factor would need, whatever the families."""
     latents = [model.latents[name] for name in names]
     forms = {
-        x.name: discrete_form(x) if x.discrete else Undecided(x.shape) for x in latents
+        x.name: discrete_form(x) if x.discrete else Undecided(x.shape, x.support)
+        for x in latents
     }
 
     def believe(form: Any, eta: Array, m: Array) -> Any:
@@ -113,8 +135,12 @@ def positive_family(prior: type, needs: set, drawn: bool) -> type[Family] | None
         (families.Gamma, 1.0, GAMMA_PRIORS),
         (families.InverseGamma, -1.0, (dist.InverseGamma,)),
     )
-    for kind, sign, priors in options:
-        conjugate = sign in needs and needs <= {"log", sign} and not drawn
+    fits = [
+        not drawn and all(map(Form(kind(), ()).is_conjugate_to, needs))
+        for kind, _, _ in options
+    ]
+    for (kind, sign, priors), fit in zip(options, fits, strict=True):
+        conjugate = fit and not all(fits)  # E log x alone does not choose between them.
         if conjugate or (prior in priors and all(sign * p > 0 for p in powers)):
             return kind
     return None
