@@ -19,7 +19,7 @@ def device_count(x: Any) -> int:
     return max(jax.typeof(x).sharding.mesh.size, 1) if traced else 1
 
 
-def shortfall(index: Any) -> int:
+def missing_rows(index: Any) -> int:
     """The rows that an array lacks to divide evenly."""
     return -len(index) % device_count(index) if jnp.ndim(index) else 0
 
@@ -31,7 +31,7 @@ def extend(x: Any, rows: int) -> Any:
 
 def gather_evenly(bind: Callable[..., Any], dims: Any, x: Any, index: Any) -> Any:
     """Apply `bind`, a gather primitive with these dimension numbers."""
-    rows = shortfall(index) if jnp.ndim(index) > 1 else 0
+    rows = missing_rows(index) if jnp.ndim(index) > 1 else 0
     if not rows or 0 in dims.start_indices_batching_dims:
         return bind(x, index)
     result = bind(x, extend(index, rows))

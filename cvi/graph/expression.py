@@ -98,13 +98,13 @@ def splice(
     if captured is None:
         pairs = zip(jaxpr.constvars, closed.consts, strict=True)
         captured = [Node(var.aval, constant=value) for var, value in pairs]
-    step = partial(apply, rewrite=rewrite)
+    step = partial(add_equation, rewrite=rewrite)
     return interpret(
         jaxpr, [*captured, *inputs], step, lambda x: Node(x.aval, constant=x.val)
     )
 
 
-def apply(
+def add_equation(
     source: JaxprEqn, inputs: Sequence[Node], rewrite: Rewrite | None = None
 ) -> Sequence[Node]:
     """Add one jaxpr equation to the graph and return its results."""

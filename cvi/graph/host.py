@@ -40,7 +40,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def broadcast(e: Equation, x: Any) -> Any:
+def broadcast_in_dim(e: Equation, x: Any) -> Any:
     shape, kept = e.outputs[0].shape, e.params["broadcast_dimensions"]
     added = tuple(axis for axis in range(len(shape)) if axis not in kept)
     return np.broadcast_to(np.expand_dims(x, added), shape)
@@ -55,9 +55,9 @@ def static_slice(e: Equation, x: Any) -> Any:
     return x[tuple(map(slice, starts, limits, e.params["strides"] or [1] * x.ndim))]
 
 
-RULES: dict[str, Callable[..., Any]] = {
+HOST_RULES: dict[str, Callable[..., Any]] = {
     **{name: lambda e, *xs: FUNCTIONS[e.name](*xs) for name in FUNCTIONS},
-    "broadcast_in_dim": broadcast,
+    "broadcast_in_dim": broadcast_in_dim,
     "concatenate": lambda e, *xs: np.concatenate(xs, e.params["dimension"]),
     "integer_pow": lambda e, x: x ** e.params["y"],
     "iota": iota,
@@ -84,20 +84,22 @@ def compute(wanted: Sequence[Node], known: Mapping[Node, Any]) -> list[np.ndarra
 
     with np.errstate(all="ignore"):
         for e in ancestry(wanted, known):
-            if e.name in RULES and all(map(ready, e.inputs)):
-                node, result = e.outputs[0], RULES[e.name](e, *map(read, e.inputs))
+            if e.name in HOST_RULES and all(map(ready, e.inputs)):
+                node, result = e.outputs[0], HOST_RULES[e.name](e, *map(read, e.inputs))
                 result = np.asarray(result, node.aval.dtype)
                 values[node] = np.broadcast_to(result, node.shape)
     if rest := tuple(node for node in wanted if not ready(node)):
-        results = fetch(compiled(rest, tuple(known))(*known.values()))
+        results = fetch(compile_nodes(rest, tuple(known))(*known.values()))
         values.update(zip(rest, results, strict=True))
     return [read(node) for node in wanted]
 
 
-def compiled(wanted: tuple[Node, ...], inputs: tuple[Node, ...]) -> Callable[..., Any]:
+def compile_nodes(
+    wanted: tuple[Node, ...], inputs: tuple[Node, ...]
+) -> Callable[..., Any]:
     """A program from `inputs` to `wanted`, the same one at every call."""
 
     def program(*arrays: Any) -> tuple[jax.Array, ...]:
         return evaluate(wanted, dict(zip(inputs, map(unpack, arrays), strict=True)))
 
-    return wanted[0].memo.setdefault((compiled, wanted, inputs), jax.jit(program))
+    return wanted[0].memo.setdefault((compile_nodes, wanted, inputs), jax.jit(program))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from cvi.linalg import small
 from cvi.linalg.band import BandFactor, factor_band
 from cvi.linalg.blocks import BlockFactor, factor_blocks
-from cvi.linalg.dense import DenseFactor, cholesky, diagonal, solve_lower
+from cvi.linalg.dense import DenseFactor, checked_cholesky, diagonal, solve_lower
 from cvi.linalg.interface import Factor, Structure, Term
 from cvi.linalg.layout import Layout
 from cvi.linalg.rows import Rows, gather, total
@@ -35,7 +35,7 @@ class ArrowFactor(Factor):
 
     def solve(self, b: jax.Array) -> jax.Array:
         core, border = self._split(b)
-        core = self.core.forward(_stack(core, self.layout)).ravel()
+        core = self.core.forward(_by_block(core, self.layout)).ravel()
         if self.layout.border:
             border = solve_lower(self.border.cholesky, border - core @ self.coupling)
         return self._backward(core, border)
@@ -46,11 +46,11 @@ class ArrowFactor(Factor):
 
     def variances(self, rows: Rows) -> jax.Array:
         layout, coupling = self.layout, self.coupling
-        regression, square = _stack(coupling, layout), self.border.cholesky
+        regression, square = _by_block(coupling, layout), self.border.cholesky
         if layout.border:
             regression, square = self.core.backward(regression), self.border.inverse()
         cross = regression.reshape(coupling.shape) @ square
-        bands = self.core.selected_inverse(_stack(cross, layout), regression)
+        bands = self.core.selected_inverse(_by_block(cross, layout), regression)
         return layout.quadratic_forms(rows, bands, jnp.concatenate([-cross, square]))
 
     def correlate(self, noise: jax.Array) -> jax.Array:
@@ -64,7 +64,7 @@ class ArrowFactor(Factor):
         if self.layout.border:
             border = self.border.correlate(border)
             core = core - self.coupling @ border
-        core = self.core.backward(_stack(core, self.layout)).ravel()
+        core = self.core.backward(_by_block(core, self.layout)).ravel()
         return gather(jnp.concatenate([core, border]), self.layout.slot)
 
 
@@ -93,8 +93,8 @@ class Arrow(Structure):
         bands, coupling, square = layout.unpack(packed)
         core = factor_band(*bands) if layout.banded else factor_blocks(*bands)
         if layout.border:
-            coupling = core.forward(_stack(coupling, layout)).reshape(coupling.shape)
-            square = cholesky(square - coupling.T @ coupling, diagonal(square))
+            coupling = core.forward(_by_block(coupling, layout)).reshape(coupling.shape)
+            square = checked_cholesky(square - coupling.T @ coupling, diagonal(square))
         return ArrowFactor(layout, core, coupling, DenseFactor(square))
 
     @property
@@ -124,10 +124,10 @@ def arrow_cost(count: float, width: int, banded: bool, border: int) -> float:
     block = float(width) * (width**2 + 2 * width * border + 3 * border**2)
     if banded:
         block += 5 * width**3 + 2 * width**2 * border
-        block += 100 if width <= small.TINY else 5000
+        block += 100 if width <= small.MAX_UNROLLED else 5000
     return count * block + float(border) ** 3
 
 
-def _stack(x: jax.Array, layout: Layout) -> jax.Array:
+def _by_block(x: jax.Array, layout: Layout) -> jax.Array:
     """A vector or matrix over the core's slots, as (blocks, width, columns)."""
     return x.reshape(layout.count, layout.width, x.size // layout.core)

@@ -70,7 +70,7 @@ class Dense(Structure):
 
     def factor(self, terms: Sequence[Term]) -> DenseFactor:
         precision = total([gram(_compact(rows), weight) for rows, weight in terms])
-        return DenseFactor(cholesky(precision, diagonal(precision)))
+        return DenseFactor(checked_cholesky(precision, diagonal(precision)))
 
 
 def gram(rows: Rows, weight: jax.Array) -> jax.Array:
@@ -154,7 +154,7 @@ def dense_forms(rows: Rows, tall: jax.Array, first: int = 0) -> jax.Array:
     return jnp.sum(product * rows.dense, axis=1)
 
 
-def cholesky(matrix: jax.Array, scale: jax.Array) -> jax.Array:
+def checked_cholesky(matrix: jax.Array, scale: jax.Array) -> jax.Array:
     """The lower factor; all NaN if a pivot is lost in the rounding of `scale`."""
     lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
     return lower * nan_unless(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import jax
 import jax.numpy as jnp
 
-from cvi.linalg.dense import cholesky, diagonal, nan_unless, solve_lower
+from cvi.linalg.dense import checked_cholesky, diagonal, nan_unless, solve_lower
 from cvi.linalg.interface import Factor, Structure, Term
 from cvi.linalg.rows import Rows, total
 
@@ -115,7 +115,7 @@ def _root_shift(whitened: jax.Array, weight: jax.Array) -> jax.Array:
 
 def _low_rank_root(v: jax.Array, sign: int) -> LowRankRoot:
     identity, gram = jnp.eye(len(v), dtype=v.dtype), v @ v.T
-    lower = cholesky(identity + sign * gram, 1 + diagonal(gram))
+    lower = checked_cholesky(identity + sign * gram, 1 + diagonal(gram))
     return LowRankRoot(
         solve_lower(lower, v),
         sign * solve_lower(lower + identity, v),

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cvi.devices.evenly import extend, shortfall
+from cvi.devices.evenly import extend, missing_rows
 
 
 @jax.tree_util.register_dataclass
@@ -70,7 +70,7 @@ def gather(
     x: jax.Array | np.ndarray, index: jax.Array | np.ndarray, fill: int = 0
 ) -> jax.Array:
     """x[index], with `fill` where the index is negative or past the end."""
-    if rows := shortfall(index):
+    if rows := missing_rows(index):
         return gather(x, extend(index, rows), fill)[:-rows]
     return (
         jnp.asarray(x)
@@ -81,7 +81,7 @@ def gather(
 
 def scatter(values: jax.Array, index: jax.Array, size: int) -> jax.Array:
     """The transpose of `gather`: sums by index, dropping those out of range."""
-    rows = shortfall(index)
+    rows = missing_rows(index)
     values, index = extend(values, rows), extend(index, rows)
     zeros = jnp.zeros((size, *values.shape[index.ndim :]), values.dtype)
     return zeros.at[index].add(values, mode="drop", wrap_negative_indices=False)

@@ -11,12 +11,12 @@ import numpy as np
 from cvi.linalg.dense import nan_unless, pivots_are_sound, solve_lower
 from cvi.linalg.rows import total
 
-TINY = 4
+MAX_UNROLLED = 4
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:
     """a @ b."""
-    if not 0 < a.shape[-1] <= TINY:
+    if not 0 < a.shape[-1] <= MAX_UNROLLED:
         return a @ b
     return total([_column(a, j) * _row(b, j) for j in range(a.shape[-1])])
 
@@ -28,7 +28,7 @@ def inverse_root(matrix: jax.Array) -> jax.Array:
     if width == 1:
         return jax.lax.rsqrt(matrix)
     root = jnp.broadcast_to(jnp.eye(width, dtype=matrix.dtype), matrix.shape)
-    if width > TINY:
+    if width > MAX_UNROLLED:
         return solve_lower(jax.lax.linalg.cholesky(matrix), root)
     finished = []
     for j in range(width):  # Gaussian elimination of [matrix | identity]

@@ -120,7 +120,7 @@ def drop_the_scale(patch):
 
 def misread_a_precision(patch):
     def wrong(d, value):
-        return terms.normal(d, value) | {"precision": 1 / d.scale}
+        return terms.of_normal(d, value) | {"precision": 1 / d.scale}
 
     patch.setitem(terms.TERMS, dist.Normal, wrong)
 

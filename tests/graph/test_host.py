@@ -34,7 +34,7 @@ def test_the_host_agrees_with_jax(function):
     nodes = [Node(jax.typeof(x)) for x in (REAL, WHOLE)]
     wanted = derive(function, *nodes)
     if function is simple:
-        assert {e.name for e in ancestry(wanted)} == host.RULES.keys()
+        assert {e.name for e in ancestry(wanted)} == host.HOST_RULES.keys()
     found = host.compute(wanted, dict(zip(nodes, (REAL, WHOLE), strict=True)))
     for ours, theirs in zip(found, jax.jit(function)(REAL, WHOLE), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)

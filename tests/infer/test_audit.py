@@ -47,7 +47,7 @@ def test_a_model_that_changes_between_calls_is_caught():
 
 def test_a_wrong_closed_form_is_not_called_exact(monkeypatch):
     def wrong(d, value):
-        return terms.normal(d, value) | {"precision": 1 / d.scale}
+        return terms.of_normal(d, value) | {"precision": 1 / d.scale}
 
     monkeypatch.setitem(terms.TERMS, dist.Normal, wrong)
     with pytest.warns(UserWarning, match="closed form for 'w' does not match"):

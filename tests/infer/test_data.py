@@ -260,5 +260,5 @@ def test_checks_of_a_plain_model_compile_nothing(monkeypatch):
         numpyro.sample("class", dist.Categorical(logits=a[g - 1]), obs=y)
         numpyro.sample("size", dist.Normal(mean, 1 / jnp.sqrt(exposure)), obs=exposure)
 
-    monkeypatch.setattr(host, "compiled", None)
+    monkeypatch.setattr(host, "compile_nodes", None)
     cvi.explain(model, GROUP + 1, Y + 1, Y.astype(int), KEPT)

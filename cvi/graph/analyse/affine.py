@@ -78,11 +78,11 @@ def output_degrees(eqn: JaxprEqn, inputs: list) -> list[Degree]:
         if not any(inputs[: sum(sizes)]):
             solver_inputs = [FIXED] * sizes.solve + inputs[sum(sizes) :]
             return through(params["jaxprs"].solve, solver_inputs)
-    linear = is_linear(eqn, inputs) and all(is_precise(v.aval) for v in eqn.outvars)
+    linear = keeps_degree(eqn, inputs) and all(is_precise(v.aval) for v in eqn.outvars)
     return [max(inputs) if linear else GENERAL] * len(eqn.outvars)
 
 
-def is_linear(eqn: JaxprEqn, inputs: list[Degree]) -> bool:
+def keeps_degree(eqn: JaxprEqn, inputs: list[Degree]) -> bool:
     """Tell whether an equation is affine in those inputs that are not fixed."""
     name = eqn.primitive.name
     if name in BILINEAR:

@@ -8,7 +8,14 @@ import jax
 from cvi.graph.expression import Node, ancestry_until, evaluate, splice
 
 # Anything else is cheaper to recompute, fused with its users, than to read back.
-COSTLY = {"scatter-add", "dot_general", "cholesky", "triangular_solve", "scan", "while"}
+WORTH_KEEPING = {
+    "scatter-add",
+    "dot_general",
+    "cholesky",
+    "triangular_solve",
+    "scan",
+    "while",
+}
 
 
 def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable, Callable]:
@@ -26,7 +33,7 @@ def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable, Callable]
 
     def keep(node: Node) -> bool:
         if costly := bool(
-            node.equation and node.equation.name in COSTLY and not node.unknowns
+            node.equation and node.equation.name in WORTH_KEEPING and not node.unknowns
         ):
             kept[node] = None
         return costly

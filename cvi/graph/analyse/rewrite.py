@@ -9,7 +9,7 @@ import jax.core
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from cvi.graph.expression import Node, ancestry, apply, derive
+from cvi.graph.expression import Node, add_equation, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model, constrain
 from cvi.graph.packing import Packing
 
@@ -24,7 +24,7 @@ def substitute(tree: Any, changes: dict[Node, Node]) -> Any:
     for e in ancestry(jax.tree.leaves(tree), changes):
         if e.outputs[0].unknowns and any(node in changes for node in e.inputs):
             inputs = [changes.get(node, node) for node in e.inputs]
-            changes.update(zip(e.outputs, apply(e.source, inputs), strict=True))
+            changes.update(zip(e.outputs, add_equation(e.source, inputs), strict=True))
     return jax.tree.map(lambda node: changes.get(node, node), tree)
 
 

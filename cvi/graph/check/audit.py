@@ -117,7 +117,7 @@ class as_arrays(Messenger):
 
     def process_message(self, msg: sites.Site) -> None:
         if msg["type"] == "sample" and msg["is_observed"]:
-            msg["value"] = sites.widen(msg["value"])
+            msg["value"] = sites.full_width(msg["value"])
 
 
 def is_inside(site: sites.Site) -> Any:

@@ -35,11 +35,11 @@ CAUSES = {
 
 def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, float]:
     """Describe the commonest fault at random points, and the share that have any."""
-    check = jax.jit(lambda data, *point: faults(model, data, *point))
+    check = jax.jit(lambda data, *point: site_faults(model, data, *point))
     found: Counter[tuple[str, str, str]] = Counter()
     for _ in range(POINTS):
         flags = fetch(check(data, *random_point(model, rng)))
-        found.update(islice(raised(model, flags), 1))
+        found.update(islice(faults_in_order(model, flags), 1))
     if not found:
         return "", 0.0
     (name, cause, parameter), _ = found.most_common(1)[0]
@@ -48,7 +48,9 @@ def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, f
     return f"Site {name!r} cannot be fitted: {reason}.", found.total() / POINTS
 
 
-def raised(model: Model, flags: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+def faults_in_order(
+    model: Model, flags: dict[str, Any]
+) -> Iterator[tuple[str, str, str]]:
     """Yield the site, cause and parameter of each fault, in the order of execution."""
     for name, factor in model.factors.items():
         pairs = zip(factor.limits, flags[name]["invalid"], strict=True)
@@ -102,7 +104,9 @@ def density_at(
     return jnp.asarray(model.log_density([factor], data, values), float)
 
 
-def faults(model: Model, data: Data, free: Values, states: Values) -> dict[str, Any]:
+def site_faults(
+    model: Model, data: Data, free: Values, states: Values
+) -> dict[str, Any]:
     """For each site, which of `CAUSES` hold at a point, and which limits are broken."""
     values = constrained(model, data, free, states)
 

@@ -45,7 +45,7 @@ def has_nan(x: Any) -> bool:
 
 
 @per_model
-def fill(model: Model, places: tuple[int, ...]) -> Model:
+def fill_gaps(model: Model, places: tuple[int, ...]) -> Model:
     """Read NaN as one at some places in the frontier.
 
     Masks derived from the data, and deterministic sites, still see the NaN.

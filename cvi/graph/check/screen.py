@@ -38,7 +38,7 @@ def screen(reading: Reading) -> Reading:
     warn_of_loops(model)
     check_values(model, views)
     if places := missing.gaps(model, views):
-        filled = missing.fill(model, places)
+        filled = missing.fill_gaps(model, places)
         if missing.is_faithful(model, filled, views):
             key, model = (key, places), filled
     check_indices(

@@ -13,16 +13,16 @@ from jax.extend.core import ClosedJaxpr
 from cvi.graph.expression import Equation, Node, ancestry, derive, splice
 from cvi.graph.linearize.moves import reshape
 from cvi.graph.linearize.parts import (
-    Part,
+    LinearPart,
     TooLarge,
+    abut,
+    broadcast_rows,
     by_site,
     columns_of,
     densify,
-    join,
     simplify,
-    widen,
 )
-from cvi.graph.linearize.rules import Affine, propagate
+from cvi.graph.linearize.rules import AffineArray, apply_rule
 from cvi.graph.primitives import CALLS
 from cvi.linalg.rows import Rows
 
@@ -48,8 +48,8 @@ def linearize(
         node = inputs[name] = Node(jax.core.ShapedArray(tuple(shape), dtype))
         site = range(size, size + node.size)
         index = np.arange(site.start, site.stop, dtype=np.int32).reshape(*shape, 1)
-        identity = Part(site, index, np.ones([1] * index.ndim, dtype))
-        known[node] = Affine(node.aval, None, [identity] if site else [])
+        identity = LinearPart(site, index, np.ones([1] * index.ndim, dtype))
+        known[node] = AffineArray(node.aval, None, [identity] if site else [])
         size = site.stop
 
     def ordered(*values: Array) -> list[Array]:
@@ -62,21 +62,25 @@ def linearize(
     ]
 
 
-def _interpret(wanted: Sequence[Node], known: dict[Node, Affine]) -> list[Affine]:
+def _interpret(
+    wanted: Sequence[Node], known: dict[Node, AffineArray]
+) -> list[AffineArray]:
     """Compute nodes as affine arrays, adding those on the way to `known`."""
 
-    def read(node: Node) -> Affine:
-        return known[node] if node in known else Affine(node.aval, node.constant)
+    def read(node: Node) -> AffineArray:
+        return known[node] if node in known else AffineArray(node.aval, node.constant)
 
     for equation in ancestry(wanted, known):
         operands = [read(node) for node in equation.inputs]
         if not any(operand.parts for operand in operands):
             values = equation(*(operand.at_zero() for operand in operands))
-            results = [*map(Affine, (node.aval for node in equation.outputs), values)]
+            results = [
+                *map(AffineArray, (node.aval for node in equation.outputs), values)
+            ]
         elif equation.name in _CALLS:
             results = _interpret(_inline(equation), known)
         else:
-            results = propagate(equation, operands)
+            results = apply_rule(equation, operands)
             results = [each._replace(parts=simplify(each.parts)) for each in results]
         known.update(zip(equation.outputs, results, strict=True))
     return [read(node) for node in wanted]
@@ -88,7 +92,7 @@ def _inline(equation: Equation) -> list[Node]:
     return splice(closed, equation.inputs)
 
 
-def _rows(output: Affine, size: int, dtype: Any) -> Rows:
+def _rows(output: AffineArray, size: int, dtype: Any) -> Rows:
     """Send the shared parts to the dense columns, and the rest to the sparse ones."""
     count = math.prod(output.shape)
     parts = [reshape(part, output.shape, (count,)) for part in output.parts]
@@ -97,7 +101,11 @@ def _rows(output: Affine, size: int, dtype: Any) -> Rows:
     sparse = [part for part in parts if not part.shared]
 
     def matrix(blocks: list[Any], dtype: Any) -> Array:
-        whole = widen(join(blocks), [count]) if blocks else np.zeros((count, 0), dtype)
+        whole = (
+            broadcast_rows(abut(blocks), [count])
+            if blocks
+            else np.zeros((count, 0), dtype)
+        )
         return jnp.asarray(whole, dtype)
 
     return Rows(

@@ -8,22 +8,22 @@ import numpy as np
 from jax import lax
 
 from cvi.graph.linearize.parts import (
-    Part,
+    LinearPart,
     Shape,
+    abut,
+    broadcast_axes,
     by_site,
     columns_of,
     densify,
-    fills,
-    join,
+    is_nearly_dense,
     masked,
     permute,
     reserve,
     side_by_side,
-    stretch,
 )
 
 
-def broadcast(part: Part, rank: int, axes: Sequence[int]) -> Part:
+def broadcast(part: LinearPart, rank: int, axes: Sequence[int]) -> LinearPart:
     """Send the axes to the given ones among `rank`."""
 
     def move(array: Any) -> Any:
@@ -34,18 +34,18 @@ def broadcast(part: Part, rank: int, axes: Sequence[int]) -> Part:
     return part.map(move)
 
 
-def transpose(part: Part, order: Sequence[int]) -> Part:
+def transpose(part: LinearPart, order: Sequence[int]) -> LinearPart:
     return part.map(lambda array: permute(array, (*order, len(order))))
 
 
-def reshape(part: Part, old: Shape, new: Shape) -> Part:
+def reshape(part: LinearPart, old: Shape, new: Shape) -> LinearPart:
     """Reshape, broadcasting only within the runs of axes that merge or split."""
 
     def move(array: Any) -> Any:
         lengths = [1] * len(new)
         for sources, targets in _runs(old, new):
             if any(array.shape[axis] > 1 for axis in sources):
-                array = stretch(array, old, sources)
+                array = broadcast_axes(array, old, sources)
                 lengths[targets.start : targets.stop] = [new[a] for a in targets]
         return array.reshape(*lengths, part.width)
 
@@ -63,7 +63,7 @@ def _runs(old: Shape, new: Shape) -> list[tuple[range, range]]:
     return runs
 
 
-def cut(part: Part, slices: Sequence[slice]) -> Part:
+def cut(part: LinearPart, slices: Sequence[slice]) -> LinearPart:
     """Apply a slice, which is not empty, to each of the leading axes."""
 
     def move(array: Any) -> Any:
@@ -73,7 +73,7 @@ def cut(part: Part, slices: Sequence[slice]) -> Part:
     return part.map(move)
 
 
-def cut_at(part: Part, starts: Sequence[Any], sizes: Shape) -> Part:
+def cut_at(part: LinearPart, starts: Sequence[Any], sizes: Shape) -> LinearPart:
     """Take a window whose start is traced."""
 
     def move(array: Any) -> Any:
@@ -87,20 +87,20 @@ def cut_at(part: Part, starts: Sequence[Any], sizes: Shape) -> Part:
 
 
 def concatenate(
-    pieces: Sequence[Sequence[Part]], shapes: Sequence[Shape], axis: int
-) -> list[Part]:
+    pieces: Sequence[Sequence[LinearPart]], shapes: Sequence[Shape], axis: int
+) -> list[LinearPart]:
     """Concatenate; each site is only as wide as it is in its widest piece."""
     filled = [(by_site(p), s) for p, s in zip(pieces, shapes, strict=True) if s[axis]]
 
     def chain(arrays: Sequence[Any]) -> Any:
         pairs = zip(arrays, filled, strict=True)
-        return join([stretch(a, shape, [axis]) for a, (_, shape) in pairs], axis)
+        return abut([broadcast_axes(a, shape, [axis]) for a, (_, shape) in pairs], axis)
 
     result = []
     for site, parts in by_site(part for piece in pieces for part in piece).items():
         own = [groups.get(site, []) for groups, _ in filled]
         width = max(sum(part.width for part in piece) for piece in own)
-        if all(p.shared for p in parts) and fills(
+        if all(p.shared for p in parts) and is_nearly_dense(
             width, len(used := columns_of(parts))
         ):
             blank = _padded([], parts[0], len(used))
@@ -109,26 +109,28 @@ def concatenate(
         else:
             aligned = [_padded(piece, parts[0], width) for piece in own]
             index = chain([part.index for part in aligned])
-        result.append(Part(site, index, chain([part.value for part in aligned])))
+        result.append(LinearPart(site, index, chain([part.value for part in aligned])))
     return result
 
 
-def _padded(parts: Sequence[Part], like: Part, width: int) -> Part:
+def _padded(parts: Sequence[LinearPart], like: LinearPart, width: int) -> LinearPart:
     """The sum of any number of one site's parts, padded to a width."""
     missing = width - sum(part.width for part in parts)
     shape = (*[1] * (like.index.ndim - 1), missing)
     index, value = np.full(shape, -1, np.int32), np.zeros(shape, like.value.dtype)
-    return side_by_side([*parts, Part(like.site, index, value)] if missing else parts)
+    return side_by_side(
+        [*parts, LinearPart(like.site, index, value)] if missing else parts
+    )
 
 
-def gather(
-    part: Part,
+def gather_windows(
+    part: LinearPart,
     shape: Shape,
     indices: Any,
     numbers: lax.GatherDimensionNumbers,
     sizes: Shape,
     mode: Any,
-) -> Part:
+) -> LinearPart:
     """Apply `lax.gather`, except to an array that is constant along what it indexes."""
     indexed = (*numbers.start_index_map, *numbers.operand_batching_dims)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
@@ -140,7 +142,7 @@ def gather(
         return any(array.shape[axis] > 1 for axis in indexed)
 
     def look_up(array: Any, fill: Any) -> Any:
-        array = stretch(array, shape, indexed)
+        array = broadcast_axes(array, shape, indexed)
         window = (*map(min, sizes, array.shape), array.shape[-1])
         reserve((*indices.shape[:-1], *window))
         return lax.gather(array, indices, wide, window, mode=mode, fill_value=fill)
@@ -153,14 +155,14 @@ def gather(
 
     index = look_up(part.index, -1) if varies(part.index) else keep(part.index)
     if varies(part.value):
-        return Part(part.site, index, look_up(part.value, 0))
-    part = Part(part.site, index, keep(part.value))
+        return LinearPart(part.site, index, look_up(part.value, 0))
+    part = LinearPart(part.site, index, keep(part.value))
     if mode == lax.GatherScatterMode.FILL_OR_DROP:
         return masked(part, look_up(np.ones([1] * (len(shape) + 1), bool), False))
     return part
 
 
-def take(part: Part, size: int, positions: Any) -> Part:
+def read_at(part: LinearPart, size: int, positions: Any) -> LinearPart:
     """Read a vector at positions that are in range."""
     numbers = lax.GatherDimensionNumbers((), (0,), (0,))
-    return gather(part, (size,), positions[..., None], numbers, (1,), "clip")
+    return gather_windows(part, (size,), positions[..., None], numbers, (1,), "clip")

@@ -12,31 +12,31 @@ from jax import lax
 from cvi.graph.expression import Equation
 from cvi.graph.linearize import moves
 from cvi.graph.linearize.parts import (
-    Part,
+    LinearPart,
     Shape,
+    abut,
+    broadcast_axes,
+    broadcast_rows,
+    broadcast_to,
     by_site,
     columns_of,
     combine,
     densify,
-    expand,
     is_static,
-    join,
     masked,
+    multiply,
     permute,
     reserve,
-    stretch,
-    times,
-    widen,
     zeros,
 )
 
 
-class Affine(NamedTuple):
+class AffineArray(NamedTuple):
     """An array as its value at x = 0, which is None if zero, plus its parts."""
 
     aval: Any
     offset: Any
-    parts: Sequence[Part] = ()
+    parts: Sequence[LinearPart] = ()
 
     @property
     def shape(self) -> Shape:
@@ -62,7 +62,9 @@ class Affine(NamedTuple):
         return array.reshape(*[1] * (rank - len(self.shape)), *self.shape, 1)
 
 
-def propagate(equation: Equation, operands: Sequence[Affine]) -> list[Affine]:
+def apply_rule(
+    equation: Equation, operands: Sequence[AffineArray]
+) -> list[AffineArray]:
     """Apply an equation to affine arrays, of which at least one has parts."""
     nodes = (*equation.inputs, *equation.outputs)
     if not _has_rule(equation, operands) or any(map(_is_complex, nodes)):
@@ -77,7 +79,7 @@ def propagate(equation: Equation, operands: Sequence[Affine]) -> list[Affine]:
             parts = _SPLITS[equation.name](equation, which, *operands)
         else:
             parts = _RULES[equation.name](equation, *operands)
-        results.append(Affine(node.aval, offset, parts))
+        results.append(AffineArray(node.aval, offset, parts))
     return results
 
 
@@ -85,7 +87,7 @@ def _is_complex(node: Any) -> bool:
     return jnp.issubdtype(node.aval.dtype, jnp.complexfloating)
 
 
-def _has_rule(equation: Equation, operands: Sequence[Affine]) -> bool:
+def _has_rule(equation: Equation, operands: Sequence[AffineArray]) -> bool:
     if equation.name == "div":
         return not operands[1].parts
     if equation.name == "scatter":
@@ -93,7 +95,7 @@ def _has_rule(equation: Equation, operands: Sequence[Affine]) -> bool:
     return equation.name in _RULES or equation.name in _SPLITS
 
 
-def _offsets(equation: Equation, operands: Sequence[Affine]) -> Sequence[Any]:
+def _offsets(equation: Equation, operands: Sequence[AffineArray]) -> Sequence[Any]:
     """Evaluate at x = 0, without computing what is known to be zero."""
     name, first, last = equation.name, operands[0], operands[-1]
     if name in ("mul", "dot_general"):
@@ -115,7 +117,7 @@ def _offsets(equation: Equation, operands: Sequence[Affine]) -> Sequence[Any]:
     return equation(*(operand.at_zero() for operand in operands))
 
 
-def _by_jvp(equation: Equation, operands: Sequence[Affine]) -> list[Affine]:
+def _by_jvp(equation: Equation, operands: Sequence[AffineArray]) -> list[AffineArray]:
     """Push forward one tangent for each column that the operands read."""
     sites = by_site(part for operand in operands for part in operand.parts)
     columns = {site: columns_of(parts) for site, parts in sites.items()}
@@ -125,7 +127,7 @@ def _by_jvp(equation: Equation, operands: Sequence[Affine]) -> list[Affine]:
         reserve((*array.shape, ends[-1]))
     primals = [operand.at_zero() for operand in operands]
 
-    def tangents(operand: Affine) -> Any:
+    def tangents(operand: AffineArray) -> Any:
         own, ones = by_site(operand.parts), [1] * len(operand.shape)
         blocks = [
             densify(own[site], used).value
@@ -133,7 +135,7 @@ def _by_jvp(equation: Equation, operands: Sequence[Affine]) -> list[Affine]:
             else np.zeros((*ones, len(used)), operand.aval.dtype)
             for site, used in columns.items()
         ]
-        return widen(join(blocks), operand.shape).astype(operand.aval.dtype)
+        return broadcast_rows(abut(blocks), operand.shape).astype(operand.aval.dtype)
 
     def call(*values: Any) -> list[Any]:
         given = dict(zip(moving, values, strict=True))
@@ -143,56 +145,61 @@ def _by_jvp(equation: Equation, operands: Sequence[Affine]) -> list[Affine]:
         offsets, slopes = jax.jvp(call, [primals[i] for i in moving], list(directions))
         return offsets, [None if s.dtype == jax.dtypes.float0 else s for s in slopes]
 
-    def parts(slope: Any) -> list[Part]:
+    def parts(slope: Any) -> list[LinearPart]:
         if slope is None or not slope.size:
             return []
         ones = [1] * (slope.ndim - 1)
         spans = zip(columns.items(), ends, ends[1:], strict=False)
         return [
-            Part(s, c.reshape(*ones, -1), slope[..., a:b]) for (s, c), a, b in spans
+            LinearPart(s, c.reshape(*ones, -1), slope[..., a:b])
+            for (s, c), a, b in spans
         ]
 
     offsets, slopes = jax.vmap(push, -1, (None, -1))(
         *(tangents(operands[i]) for i in moving)
     )
     results = zip(equation.outputs, offsets, slopes, strict=True)
-    return [Affine(node.aval, offset, parts(slope)) for node, offset, slope in results]
+    return [
+        AffineArray(node.aval, offset, parts(slope)) for node, offset, slope in results
+    ]
 
 
 def _rank(equation: Equation) -> int:
     return len(equation.outputs[0].shape)
 
 
-def _elementwise(equation: Equation, x: Affine) -> list[Part]:
+def _elementwise(equation: Equation, x: AffineArray) -> list[LinearPart]:
     """The parts of an operand, which may be a scalar, at the rank of the result."""
     if x.shape or not _rank(equation):
         return list(x.parts)
     return [moves.broadcast(part, _rank(equation), ()) for part in x.parts]
 
 
-def _add(equation: Equation, x: Affine, y: Affine) -> list[Part]:
+def _add(equation: Equation, x: AffineArray, y: AffineArray) -> list[LinearPart]:
     return _elementwise(equation, x) + _elementwise(equation, y)
 
 
-def _neg(equation: Equation, x: Affine) -> list[Part]:
+def _neg(equation: Equation, x: AffineArray) -> list[LinearPart]:
     return [part._replace(value=-part.value) for part in _elementwise(equation, x)]
 
 
-def _sub(equation: Equation, x: Affine, y: Affine) -> list[Part]:
+def _sub(equation: Equation, x: AffineArray, y: AffineArray) -> list[LinearPart]:
     return _elementwise(equation, x) + _neg(equation, y)
 
 
-def _mul(equation: Equation, x: Affine, y: Affine) -> list[Part]:
+def _mul(equation: Equation, x: AffineArray, y: AffineArray) -> list[LinearPart]:
     result = []
     for linear, other in ((x, y), (y, x)):
         if linear.parts and other.offset is not None:
             factor = other.against(other.coefficients(), _rank(equation))
             parts = _elementwise(equation, linear)
-            result += [part._replace(value=times(part.value, factor)) for part in parts]
+            result += [
+                part._replace(value=multiply(part.value, factor)) for part in parts
+            ]
     return result
 
 
-def _div(equation: Equation, x: Affine, y: Affine) -> list[Part]:
+def _div(equation: Equation, x: AffineArray, y: AffineArray) -> list[LinearPart]:
     divisor = y.against(y.coefficients(), _rank(equation))
     return [
         part._replace(value=combine(lambda a, b: a / b, part.value, divisor))
@@ -200,7 +207,9 @@ def _div(equation: Equation, x: Affine, y: Affine) -> list[Part]:
     ]
 
 
-def _select(equation: Equation, which: Affine, *cases: Affine) -> list[Part]:
+def _select(
+    equation: Equation, which: AffineArray, *cases: AffineArray
+) -> list[LinearPart]:
     """Mask values but keep every index: the choice may depend on a hyperparameter."""
     chosen = which.against(which.known(), _rank(equation))
     result = []
@@ -214,17 +223,17 @@ def _select(equation: Equation, which: Affine, *cases: Affine) -> list[Part]:
 def _fold(array: Any, shape: Shape, axes: Sequence[int]) -> Any:
     """Move some axes into the width."""
     others = [axis for axis in range(len(shape)) if axis not in axes]
-    array = permute(stretch(array, shape, axes), (*others, *axes, len(shape)))
+    array = permute(broadcast_axes(array, shape, axes), (*others, *axes, len(shape)))
     return array.reshape(*array.shape[: len(others)], -1)
 
 
-def _reduce_sum(equation: Equation, x: Affine) -> list[Part]:
+def _reduce_sum(equation: Equation, x: AffineArray) -> list[LinearPart]:
     axes = tuple(equation.params["axes"])
 
-    def total(part: Part) -> Part:
+    def total(part: LinearPart) -> LinearPart:
         same = tuple(a for a in axes if part.index.shape[a] == 1 and x.shape[a] > 1)
         if same:
-            value = stretch(part.value, x.shape, same).sum(same, keepdims=True)
+            value = broadcast_axes(part.value, x.shape, same).sum(same, keepdims=True)
             part = part._replace(value=value)
         shape = tuple(1 if a in same else n for a, n in enumerate(x.shape))
         return part.map(lambda array: _fold(array, shape, axes))
@@ -232,7 +241,9 @@ def _reduce_sum(equation: Equation, x: Affine) -> list[Part]:
     return [total(part) for part in x.parts]
 
 
-def _dot_general(equation: Equation, x: Affine, y: Affine) -> list[Part]:
+def _dot_general(
+    equation: Equation, x: AffineArray, y: AffineArray
+) -> list[LinearPart]:
     summed, batch = equation.params["dimension_numbers"]
     result = []
     if x.parts and y.offset is not None:
@@ -252,13 +263,13 @@ def _dot_general(equation: Equation, x: Affine, y: Affine) -> list[Part]:
 
 
 def _contract(
-    part: Part,
+    part: LinearPart,
     shape: Shape,
-    other: Affine,
+    other: AffineArray,
     summed: Any,
     batch: Any,
     order: Sequence[int] | None = None,
-) -> Part:
+) -> LinearPart:
     """Contract a part with coefficients, then order the axes (batch, own, other)."""
     own = [a for a in range(len(shape)) if a not in (*summed[0], *batch[0])]
     free = [a for a in range(len(other.shape)) if a not in (*summed[1], *batch[1])]
@@ -278,51 +289,53 @@ def _contract(
     axes = (*batch[0], *own, *summed[0], len(shape))
     varies = any(part.index.shape[axis] > 1 for axis in summed[0])
     if varies or all(shape[axis] == 1 for axis in summed[0]):
-        part = part.map(lambda array: stretch(array, shape, summed[0]))
+        part = part.map(lambda array: broadcast_axes(array, shape, summed[0]))
         if part.width > 1:
-            data = expand(data[..., None], (*data.shape, part.width))
+            data = broadcast_to(data[..., None], (*data.shape, part.width))
         data_axes = (*batch[1], *free, *summed[1], *range(len(other.shape), data.ndim))
         data = arrange(data, data_axes, len(batch[0]), len(own))
         part = part.map(lambda array: arrange(array, axes, lead, len(free)))
-        return part._replace(value=times(part.value, data))
-    value = stretch(part.value, shape, (*summed[0], *batch[0]))
+        return part._replace(value=multiply(part.value, data))
+    value = broadcast_axes(part.value, shape, (*summed[0], *batch[0]))
     rows = [value.shape[a] for a in (*batch[0], *own)] + [data.shape[a] for a in free]
     reserve((*rows, part.width), value, data)
     value = lax.dot_general(value, data.astype(value.dtype), (summed, batch))
     natural = [*range(lead), *range(lead + 1, value.ndim), lead]
     value = permute(value, [natural[axis] for axis in order])
-    return Part(part.site, arrange(part.index, axes, lead, len(free)), value)
+    return LinearPart(part.site, arrange(part.index, axes, lead, len(free)), value)
 
 
-def _broadcast(equation: Equation, x: Affine) -> list[Part]:
+def _broadcast(equation: Equation, x: AffineArray) -> list[LinearPart]:
     axes = equation.params["broadcast_dimensions"]
     return [moves.broadcast(part, _rank(equation), axes) for part in x.parts]
 
 
-def _transpose(equation: Equation, x: Affine) -> list[Part]:
+def _transpose(equation: Equation, x: AffineArray) -> list[LinearPart]:
     return [moves.transpose(part, equation.params["permutation"]) for part in x.parts]
 
 
-def _reshape(equation: Equation, x: Affine) -> list[Part]:
+def _reshape(equation: Equation, x: AffineArray) -> list[LinearPart]:
     order = equation.params["dimensions"] if equation.name == "reshape" else None
     order = order or range(len(x.shape))
     old, new = tuple(x.shape[axis] for axis in order), equation.outputs[0].shape
     return [moves.reshape(moves.transpose(part, order), old, new) for part in x.parts]
 
 
-def _slice(equation: Equation, x: Affine) -> list[Part]:
+def _slice(equation: Equation, x: AffineArray) -> list[LinearPart]:
     starts, limits = equation.params["start_indices"], equation.params["limit_indices"]
     strides = equation.params["strides"] or [1] * len(starts)
     return [moves.cut(p, list(map(slice, starts, limits, strides))) for p in x.parts]
 
 
-def _rev(equation: Equation, x: Affine) -> list[Part]:
+def _rev(equation: Equation, x: AffineArray) -> list[LinearPart]:
     axes = equation.params["dimensions"]
     slices = [slice(None, None, -1 if a in axes else 1) for a in range(len(x.shape))]
     return [moves.cut(part, slices) for part in x.parts]
 
 
-def _dynamic_slice(equation: Equation, x: Affine, *corner: Affine) -> list[Part]:
+def _dynamic_slice(
+    equation: Equation, x: AffineArray, *corner: AffineArray
+) -> list[LinearPart]:
     starts, sizes = [start.known() for start in corner], equation.outputs[0].shape
     if not is_static(*starts):
         return [moves.cut_at(part, starts, sizes) for part in x.parts]
@@ -331,24 +344,28 @@ def _dynamic_slice(equation: Equation, x: Affine, *corner: Affine) -> list[Part]
     return [moves.cut(part, slices) for part in x.parts]
 
 
-def _gather(equation: Equation, x: Affine, indices: Affine) -> list[Part]:
+def _gather(
+    equation: Equation, x: AffineArray, indices: AffineArray
+) -> list[LinearPart]:
     how = [equation.params[key] for key in ("dimension_numbers", "slice_sizes", "mode")]
-    return [moves.gather(part, x.shape, indices.known(), *how) for part in x.parts]
+    return [
+        moves.gather_windows(part, x.shape, indices.known(), *how) for part in x.parts
+    ]
 
 
-def _concatenate(equation: Equation, *pieces: Affine) -> list[Part]:
+def _concatenate(equation: Equation, *pieces: AffineArray) -> list[LinearPart]:
     parts, shapes = [piece.parts for piece in pieces], [piece.shape for piece in pieces]
     return moves.concatenate(parts, shapes, equation.params["dimension"])
 
 
-def _stack(equation: Equation, *pieces: Affine) -> list[Part]:
+def _stack(equation: Equation, *pieces: AffineArray) -> list[LinearPart]:
     axis, old = equation.params["axis"], pieces[0].shape
     new = (*old[:axis], 1, *old[axis:])
     parts = [[moves.reshape(p, old, new) for p in piece.parts] for piece in pieces]
     return moves.concatenate(parts, [new] * len(pieces), axis)
 
 
-def _rearrange(equation: Equation, *operands: Affine) -> list[Part]:
+def _rearrange(equation: Equation, *operands: AffineArray) -> list[LinearPart]:
     """Find where each element comes from by applying the primitive to positions."""
     arguments, pieces, shapes, end = [], [], [], 0
     for operand in operands:
@@ -361,22 +378,24 @@ def _rearrange(equation: Equation, *operands: Affine) -> list[Part]:
         shapes.append((size,))
         end += size
     [positions] = equation(*arguments)
-    return [moves.take(p, end, positions) for p in moves.concatenate(pieces, shapes, 0)]
+    return [
+        moves.read_at(p, end, positions) for p in moves.concatenate(pieces, shapes, 0)
+    ]
 
 
-def _split(equation: Equation, which: int, x: Affine) -> list[Part]:
+def _split(equation: Equation, which: int, x: AffineArray) -> list[LinearPart]:
     axis, sizes = equation.params["axis"], equation.params["sizes"]
     span = slice(int(sum(sizes[:which])), int(sum(sizes[: which + 1])))
     return [moves.cut(part, [*[slice(None)] * axis, span]) for part in x.parts]
 
 
-def _unstack(equation: Equation, which: int, x: Affine) -> list[Part]:
+def _unstack(equation: Equation, which: int, x: AffineArray) -> list[LinearPart]:
     before = (slice(None),) * equation.params["axis"]
     parts = [moves.cut(part, [*before, slice(which, which + 1)]) for part in x.parts]
     return [part.map(lambda array: array.squeeze(len(before))) for part in parts]
 
 
-_RULES: dict[str, Callable[..., list[Part]]] = {
+_RULES: dict[str, Callable[..., list[LinearPart]]] = {
     "add": _add,
     "add_any": _add,
     "broadcast_in_dim": _broadcast,

@@ -28,7 +28,7 @@ class Column(np.ndarray):
 
 
 @jax.tree_util.register_pytree_node_class
-class Table:
+class TracedFrame:
     """The columns of a data frame, which may be abstract."""
 
     def __init__(self, columns: dict[Any, Any]) -> None:
@@ -60,7 +60,7 @@ class Table:
         return tuple(self._columns.values()), tuple(self._columns)
 
     @classmethod
-    def tree_unflatten(cls, names: Any, columns: Any) -> "Table":
+    def tree_unflatten(cls, names: Any, columns: Any) -> "TracedFrame":
         return cls(dict(zip(names, columns, strict=True)))
 
 
@@ -82,7 +82,7 @@ def is_data(x: Any) -> bool:
     if isinstance(x, jax.Array):
         return not is_key(x)
     return isinstance(x, float) or (
-        hasattr(type(x), "__array__") and type(x) is not Table
+        hasattr(type(x), "__array__") and type(x) is not TracedFrame
     )
 
 
@@ -125,8 +125,8 @@ def clean(x: Any) -> Any:
     return array.view(Column if hasattr(type(x), "iloc") else np.ndarray)
 
 
-def as_table(frame: Any) -> Table:
-    return Table({name: clean(column) for name, column in frame.items()})
+def as_traced_frame(frame: Any) -> TracedFrame:
+    return TracedFrame({name: clean(column) for name, column in frame.items()})
 
 
 def as_frame(frame: Any) -> Any:
@@ -149,7 +149,7 @@ def splits(arguments: Arguments) -> Iterator[Split]:
             lambda x: frames(x) if is_frame(x) else clean(x), arguments, is_leaf=is_data
         )
 
-    yield from abstract_then_concrete(convert(as_table))
+    yield from abstract_then_concrete(convert(as_traced_frame))
     if any(map(is_frame, jax.tree.leaves(arguments, is_leaf=is_data))):
         yield concrete(convert(as_frame))
         yield from abstract_then_concrete(convert(clean))
@@ -183,7 +183,7 @@ def is_numeric(array: Any) -> bool:
     return array.dtype.kind in NUMERIC
 
 
-def named(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
+def by_parameter(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
     """The arguments by the names of their parameters."""
     args, kwargs = arguments
     try:
@@ -197,7 +197,7 @@ def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str
     found = {}
 
     def visit(name: str, x: Any) -> None:
-        if isinstance(x, dict | Table) or is_frame(x):
+        if isinstance(x, dict | TracedFrame) or is_frame(x):
             for key, item in x.items():
                 visit(f"{name}.{key}", item)
         elif is_data(x) and not is_sharded(x):
@@ -208,7 +208,7 @@ def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str
             for place, item in enumerate(x):
                 visit(f"{name}.{place}", item)
 
-    for name, x in named(function, arguments).items():
+    for name, x in by_parameter(function, arguments).items():
         visit(name, x)
     return found
 
@@ -220,12 +220,12 @@ def unusable(
     indexing = bool(re.search(r"ind(ex|ices).*integer", str(error), re.I | re.S))
     return [
         fault
-        for name, x in named(model, arguments).items()
-        for fault in faults(name, x, indexing)
+        for name, x in by_parameter(model, arguments).items()
+        for fault in argument_faults(name, x, indexing)
     ]
 
 
-def faults(name: str, x: Any, indexing: bool) -> Iterator[str]:
+def argument_faults(name: str, x: Any, indexing: bool) -> Iterator[str]:
     if issparse(x):
         yield (
             f"The argument `{name}` is a scipy.sparse matrix, which JAX cannot use. "
@@ -234,10 +234,10 @@ def faults(name: str, x: Any, indexing: bool) -> Iterator[str]:
         )
     elif isinstance(x, dict) or is_frame(x):
         for key, item in x.items():
-            yield from faults(f"{name}[{key!r}]", item, indexing)
+            yield from argument_faults(f"{name}[{key!r}]", item, indexing)
     elif isinstance(x, tuple):
         for index, item in enumerate(x):
-            yield from faults(f"{name}[{index}]", item, indexing)
+            yield from argument_faults(f"{name}[{index}]", item, indexing)
     elif (isinstance(x, list) or is_data(x)) and not isinstance(x, jax.core.Tracer):
         try:
             array = as_array(x)

@@ -19,7 +19,7 @@ from cvi.graph.read.sites import Site
 
 
 @dataclass
-class Layout:
+class Skeleton:
     """What is static about a model's sites, by name and in the order of execution."""
 
     latents: dict[str, tuple] = field(default_factory=dict)
@@ -31,13 +31,13 @@ class Layout:
     bounded_in_scan: bool = False
 
 
-def outputs(trace: Trace, layout: Layout) -> dict[str, Any]:
-    """Collect a trace's arrays, and note what is static in `layout`."""
+def outputs(trace: Trace, skeleton: Skeleton) -> dict[str, Any]:
+    """Collect a trace's arrays, and note what is static in `skeleton`."""
     found: dict[str, Any] = {
         key: {} for key in ("factors", "limits", "supports", "deterministic")
     }
     for name, site in trace.items():
-        layout.order[name], layout.scanned[name] = site["type"], bool(site["scans"])
+        skeleton.order[name], skeleton.scanned[name] = site["type"], bool(site["scans"])
         if site["type"] == "deterministic":
             found["deterministic"][name] = jax.tree.map(jnp.asarray, site["value"])
         elif site["type"] == "param":
@@ -45,15 +45,15 @@ def outputs(trace: Trace, layout: Layout) -> dict[str, Any]:
         elif site["type"] == "sample":
             if is_latent(site):
                 support = found["supports"][name] = sites.substituted_support(site)
-                layout.latents[name] = sites.form(site)
+                skeleton.latents[name] = sites.form(site)
                 if site["scans"] and jax.tree.leaves(support):
-                    layout.bounded_in_scan = True
+                    skeleton.bounded_in_scan = True
             for part in filter(None, (site, sites.padding(site))):
-                note_factor(part, found, layout)
+                note_factor(part, found, skeleton)
     return found
 
 
-def note_factor(site: Site, found: dict[str, Any], layout: Layout) -> None:
+def note_factor(site: Site, found: dict[str, Any], skeleton: Skeleton) -> None:
     name, fn = site["name"], site["fn"]
     base, mask = sites.unwrap(fn)
     pairs = [] if mask is False else list(limits(base, *site.get("made", ())))
@@ -61,10 +61,10 @@ def note_factor(site: Site, found: dict[str, Any], layout: Layout) -> None:
         pairs.append(
             (Limit("handler", "scale", constraints.nonnegative), site["scale"])
         )
-    layout.limits[name] = [limit for limit, _ in pairs]
+    skeleton.limits[name] = [limit for limit, _ in pairs]
     found["limits"][name] = [value for _, value in pairs]
     found["factors"][name] = sites.density(site, site["value"])
-    layout.factors[name] = (
+    skeleton.factors[name] = (
         sites.kind(site),
         site["is_observed"],
         tuple(site["cond_indep_stack"]),
@@ -84,30 +84,30 @@ def random_sites(closed: ClosedJaxpr, results: dict[str, Any]) -> tuple[str, ...
     return tuple(filter(is_random, names)) if is_random(*names) else ()
 
 
-def assemble(
+def assemble_model(
     data: list[Node],
     found: dict[str, Any],
-    layout: Layout,
+    skeleton: Skeleton,
     seed: Node,
     random: tuple[str, ...],
 ) -> Model:
-    supports, unrolled, order = found["supports"], found["unrolled"], layout.order
+    supports, unrolled, order = found["supports"], found["unrolled"], skeleton.order
     unknowns, free = found["values"], found["free"]
     latents = {
         n: Latent(n, unknowns[n], supports[n], *form, free.get(n), unrolled.get(n))
-        for n, form in layout.latents.items()
+        for n, form in skeleton.latents.items()
     }
     factors = {
         n: Factor(
             n,
             *static,
             **found["factors"][n],
-            limits=tuple(zip(layout.limits[n], found["limits"][n], strict=True)),
+            limits=tuple(zip(skeleton.limits[n], found["limits"][n], strict=True)),
         )
-        for n, static in layout.factors.items()
+        for n, static in skeleton.factors.items()
     }
     params = {
-        n: Param(n, unknowns[n], x, supports[n], layout.scanned[n])
+        n: Param(n, unknowns[n], x, supports[n], skeleton.scanned[n])
         for n, x in found["initial"].items()
     }
     return Model(
@@ -116,7 +116,7 @@ def assemble(
         params,
         factors,
         {n: found["deterministic"][n] for n in order if order[n] == "deterministic"},
-        dict(layout.subsamples),
+        dict(skeleton.subsamples),
         seed,
         random,
     )

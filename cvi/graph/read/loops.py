@@ -21,10 +21,10 @@ from cvi.graph.supports import literal
 
 # A loop stays whole if splitting it makes an array that exceeds both of these.
 MAX_ELEMENTS = 2**20
-MAX_GROWTH = 8  # Relative to the largest array that the loop reads or returns.
+MAX_RATIO = 8  # Relative to the largest array that the loop reads or returns.
 
 
-class TooLarge(Exception):
+class TooWide(Exception):
     """Running the steps side by side would take too much memory."""
 
 
@@ -38,7 +38,7 @@ def split_scan(source: JaxprEqn, inputs: Sequence[Node]) -> list[Node] | None:
         return None
     try:
         return Loop(source, inputs).split()
-    except (TooLarge, NotImplementedError):  # The latter is from a missing `vmap` rule.
+    except (TooWide, NotImplementedError):  # The latter is from a missing `vmap` rule.
         return None
 
 
@@ -52,9 +52,9 @@ class Loop:
         body, (start, count) = source.params["jaxpr"], scan_layout(source.params)
         self.length, self.reverse = source.params["length"], source.params["reverse"]
         largest = max(size(var) for var in [*source.invars, *source.outvars])
-        self.limit = max(MAX_ELEMENTS, MAX_GROWTH * largest)
+        self.limit = max(MAX_ELEMENTS, MAX_RATIO * largest)
 
-        per_step = [placeholder(aval) for aval in body.in_avals[start:]]
+        per_step = [step_input(aval) for aval in body.in_avals[start:]]
         self.labels = labels(per_step)
         results = splice(body, [*inputs[:start], *per_step], rewrite=split_control_flow)
         self.equations = ancestry_until(results, lambda node: not self.varies(node))
@@ -169,7 +169,11 @@ class Loop:
                 if inner and inner.name == "dynamic_slice":
                     array, index, *_ = inner.inputs
                     whole = array.shape == (self.length, *row.shape)
-                    if whole and not self.varies(array) and unwrapped(index) is counter:
+                    if (
+                        whole
+                        and not self.varies(array)
+                        and before_wrapping(index) is counter
+                    ):
                         found[row] = derive(flip, array) if self.reverse else array
         return found
 
@@ -191,11 +195,11 @@ class Loop:
         for equation in ancestry_until(jax.tree.leaves(results), given.__contains__):
             made = (var for eqn in nested([equation.source]) for var in eqn.outvars)
             if max(map(size, made), default=0) > self.limit:
-                raise TooLarge
+                raise TooWide
         return results
 
 
-def unwrapped(index: Node) -> Node:
+def before_wrapping(index: Node) -> Node:
     """Undo `where(i < 0, i + n, i)`, with which JAX wraps a negative index."""
     if index.equation and index.equation.name == "select_n":
         negative, plain, *_ = index.equation.inputs
@@ -209,7 +213,7 @@ def flip(array: Array) -> Array:
     return lax.rev(array, [0])
 
 
-def placeholder(aval: Any) -> Node:
+def step_input(aval: Any) -> Node:
     label: Any = object()  # Equal to no site's name.
     return Node(aval, frozenset([label]))
 

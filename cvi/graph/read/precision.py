@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from cvi.graph.primitives import CUSTOM_DERIVATIVES, nested
-from cvi.graph.read.widening import NARROWER, Traced, jaxpr_of, retyped, run
+from cvi.graph.read.widening import NARROWER, Traced, jaxpr_of, retyped, run_wide
 
 ROUNDED = 2**24, 2**64  # From where float32 skips integers, to beyond any timestamp.
 
@@ -47,7 +47,7 @@ def in_float32(function: Callable[..., Any], *args: Any) -> Traced | None:
 
 def widen(traced: Traced, *args: Any) -> Traced:
     def function(*xs: Any) -> Any:
-        results = run(traced.closed, *jax.tree.leaves(xs))
+        results = run_wide(traced.closed, *jax.tree.leaves(xs))
         return jax.tree.structure(traced.shapes).unflatten(results)
 
     return jaxpr_of(function, *args)

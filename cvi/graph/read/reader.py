@@ -15,8 +15,8 @@ from cvi.graph.model import Data, Model
 from cvi.graph.read import sites
 from cvi.graph.read.arguments import Arguments, splits
 from cvi.graph.read.assemble import (
-    Layout,
-    assemble,
+    Skeleton,
+    assemble_model,
     outputs,
     random_sites,
     self_bounded,
@@ -94,11 +94,11 @@ def read_with(
         inputs = [Node(aval) for aval in first.closed.in_avals]
         refuse_state(nodes_of(first, inputs)[0]["states"])
     reading = reader.reading(first, chained=())
-    if reader.arrays and (None, None) in reader.layout.latents.values():
+    if reader.arrays and (None, None) in reader.skeleton.latents.values():
         raise ValueError(
             "The data may bound a discrete latent, so they must be concrete."
         )
-    chained = self_bounded(reading.build()) if reader.layout.bounded_in_scan else ()
+    chained = self_bounded(reading.build()) if reader.skeleton.bounded_in_scan else ()
     return reader.reading(first, chained) if chained else reading
 
 
@@ -111,7 +111,7 @@ class Reader:
     leading: int  # The arrays that go to `plates`; the rest go to `merge`.
     merge: Callable[[Any], Arguments]
     plates: Callable[..., whole_plates]
-    layout: Layout = field(default_factory=Layout)
+    skeleton: Skeleton = field(default_factory=Skeleton)
     # NumPyro cannot give a site a value through two scans, so these are left random.
     nested: set[str] = field(default_factory=set)
 
@@ -120,7 +120,7 @@ class Reader:
 
     def call(self, data: Data, value_of: Callable, seed: Any = 0) -> Trace:
         plates = self.plates(*data[: self.leading])
-        self.layout.subsamples = plates.subsamples
+        self.skeleton.subsamples = plates.subsamples
         return run(self.model, self.arguments(data), value_of, plates, seed)
 
     def discover(self, data: Data) -> dict[str, dict]:
@@ -146,7 +146,7 @@ class Reader:
                 return value_of(site)
             return biject_to(site["fn"].support)(free[site["name"]][this_step(site)])
 
-        found = outputs(self.call(data, value_of, seed), self.layout)
+        found = outputs(self.call(data, value_of, seed), self.skeleton)
         again = self.call(data, unroll, seed) if free else {}
         return found | {
             "unrolled": {n: sites.substituted_support(again[n]) for n in free}
@@ -156,14 +156,14 @@ class Reader:
         """Trace again; `chained` names the latents that bound themselves."""
         latents, params = first.shapes["latents"], first.shapes["params"]
         free = {
-            n: jax.ShapeDtypeStruct(self.layout.latents[n][0], latents[n].dtype)
+            n: jax.ShapeDtypeStruct(self.skeleton.latents[n][0], latents[n].dtype)
             for n in chained
         }
         second = trace(self.everything, self.arrays, latents | params, free, SEED)
         closed = [second.closed, first.closed] if params else [second.closed]
         data = [*self.arrays, *(const for jaxpr in closed for const in jaxpr.consts)]
         jaxprs = tuple(structure(x.jaxpr) for x in closed)
-        key = jax.tree.structure(second.shapes), repr(self.layout), jaxprs
+        key = jax.tree.structure(second.shapes), repr(self.skeleton), jaxprs
         build = partial(self.build, first, second, free)
         return Reading(data, key, build, self.model, self.arguments)
 
@@ -176,7 +176,9 @@ class Reader:
         initial, more = nodes_of(first, data) if params else ({"params": {}}, [])
         found |= {"values": values, "free": free, "initial": initial["params"]}
         random = random_sites(*second)
-        return assemble(data + captured + more, found, self.layout, seed, random)
+        return assemble_model(
+            data + captured + more, found, self.skeleton, seed, random
+        )
 
 
 def unknowns(shapes: dict[str, Any]) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def unwrap(fn: dist.Distribution) -> tuple[Any, Any]:
 
 def density(site: Site, value: Any) -> dict[str, Any]:
     """Compute the array fields of a site's `Factor`."""
-    fn, value = site["fn"], widen(value)
+    fn, value = site["fn"], full_width(value)
     base, mask = unwrap(fn)
     if site["is_observed"]:
         for shape in (base.shape(), fn.shape()):
@@ -84,7 +84,7 @@ def density(site: Site, value: Any) -> dict[str, Any]:
     }
 
 
-def widen(value: Any) -> Array:
+def full_width(value: Any) -> Array:
     """Give a value the full width, since densities negate and subtract it."""
     value = jnp.asarray(value)
     return value.astype(

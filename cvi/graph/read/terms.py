@@ -14,37 +14,37 @@ from jax.scipy.linalg import solve_triangular
 Terms = dict[str, Any]
 
 
-def normal(d: Any, value: Array) -> Terms:
+def of_normal(d: Any, value: Array) -> Terms:
     return {"residual": value - d.loc, "precision": d.scale**-2.0}
 
 
-def log_normal(d: Any, value: Array) -> Terms:
+def of_log_normal(d: Any, value: Array) -> Terms:
     return {"residual": jnp.log(value) - d.loc, "precision": d.scale**-2.0}
 
 
-def zero_sum_normal(d: Any, value: Array) -> Terms:
+def of_zero_sum_normal(d: Any, value: Array) -> Terms:
     return {"residual": value, "precision": jnp.asarray(d.scale) ** -2.0}
 
 
-def random_walk(d: Any, value: Array) -> Terms:
+def of_random_walk(d: Any, value: Array) -> Terms:
     steps = jnp.diff(value, prepend=jnp.zeros_like(value[..., :1]))
     return {"residual": steps, "precision": jnp.asarray(d.scale)[..., None] ** -2.0}
 
 
-def multivariate_normal(d: Any, value: Array) -> Terms:
+def of_multivariate_normal(d: Any, value: Array) -> Terms:
     identity = jnp.broadcast_to(jnp.eye(value.shape[-1]), d.scale_tril.shape)
     whitening = solve_triangular(d.scale_tril, identity, lower=True)
     residual = jnp.einsum("...ij,...j->...i", whitening, value - d.loc)
     return {"residual": residual, "precision": 1.0}
 
 
-def conditional_autoregression(d: Any, value: Array) -> Terms:
+def of_conditional_autoregression(d: Any, value: Array) -> Terms:
     root = jnp.linalg.cholesky(d.precision_matrix)
     residual = jnp.einsum("...ji,...j->...i", root, value - d.loc)
     return {"residual": residual, "precision": 1.0}
 
 
-def mixture(d: Any, value: Array) -> Terms:
+def of_mixture(d: Any, value: Array) -> Terms:
     """The centres of scalar components, along the last axis."""
     same = type(d) is dist.MixtureSameFamily
     parts = [d.component_distribution] if same else d.component_distributions
@@ -57,11 +57,11 @@ def mixture(d: Any, value: Array) -> Terms:
     return {"peaks": peaks}
 
 
-def chi_square(d: Any, value: Array) -> Terms:
+def of_chi_square(d: Any, value: Array) -> Terms:
     return {"concentration": d.concentration, "rate": d.rate}
 
 
-def wishart(d: Any, value: Array) -> Terms:
+def of_wishart(d: Any, value: Array) -> Terms:
     base = d.base_dist
     return {"concentration": base.concentration, "scale_tril": base.scale_tril}
 
@@ -70,20 +70,20 @@ def with_matrix(d: Any, value: Array) -> Terms:
     """Add the matrix that the model passed, which is the first that `d` stored."""
     names = ("precision_matrix", "covariance_matrix", "scale_tril")
     name = next(name for name in vars(d) if name in names)
-    return multivariate_normal(d, value) | {f"given_{name}": getattr(d, name)}
+    return of_multivariate_normal(d, value) | {f"given_{name}": getattr(d, name)}
 
 
 TERMS: dict[type, Callable[[Any, Array], Terms]] = {
-    dist.Normal: normal,
-    dist.LogNormal: log_normal,
-    dist.ZeroSumNormal: zero_sum_normal,
-    dist.GaussianRandomWalk: random_walk,
+    dist.Normal: of_normal,
+    dist.LogNormal: of_log_normal,
+    dist.ZeroSumNormal: of_zero_sum_normal,
+    dist.GaussianRandomWalk: of_random_walk,
     dist.MultivariateNormal: with_matrix,
-    dist.LowRankMultivariateNormal: multivariate_normal,
-    dist.CAR: conditional_autoregression,
-    dist.MixtureSameFamily: mixture,
-    dist.MixtureGeneral: mixture,
-    dist.Chi2: chi_square,
-    dist.Wishart: wishart,
-    dist.InverseWishart: wishart,
+    dist.LowRankMultivariateNormal: of_multivariate_normal,
+    dist.CAR: of_conditional_autoregression,
+    dist.MixtureSameFamily: of_mixture,
+    dist.MixtureGeneral: of_mixture,
+    dist.Chi2: of_chi_square,
+    dist.Wishart: of_wishart,
+    dist.InverseWishart: of_wishart,
 }

@@ -48,9 +48,11 @@ def wide(x: Any) -> Any:
     return np.array(x, WIDER.get(x.dtype, x.dtype))
 
 
-def run(closed: ClosedJaxpr, *args: Any) -> list[Any]:
+def run_wide(closed: ClosedJaxpr, *args: Any) -> list[Any]:
     def step(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
-        return list(map(wide, RULES.get(eqn.primitive.name, plain)(eqn, *values)))
+        return list(
+            map(wide, SPECIAL_CASES.get(eqn.primitive.name, plain)(eqn, *values))
+        )
 
     given = list(map(wide, [*closed.consts, *args]))
     return interpret(closed.jaxpr, given, step, lambda x: wide(x.val))
@@ -63,7 +65,7 @@ def plain(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
 
 def widened(x: Any) -> Any:
     if isinstance(x, ClosedJaxpr):
-        return jax.make_jaxpr(partial(run, x))(*retyped(x.in_avals, WIDER))
+        return jax.make_jaxpr(partial(run_wide, x))(*retyped(x.in_avals, WIDER))
     if isinstance(x, Jaxpr):
         return widened(ClosedJaxpr(x, ())).jaxpr
     return WIDER.get(x, x) if isinstance(x, np.dtype) else x
@@ -75,24 +77,26 @@ def as_written(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
     return bind(eqn, *map(lax.convert_element_type, args, [x.dtype for x in avals]))
 
 
-def rule(function: Callable[..., Any], avals: Any, *args: Any) -> Any:
+def run_derivative(function: Callable[..., Any], avals: Any, *args: Any) -> Any:
     """Trace a derivative rule in the precision of `avals`, and run it wide."""
     with jax.enable_x64(any(x.dtype in NARROWER for x in jax.tree.leaves(avals))):
         closed, shapes = jaxpr_of(function, *avals)
-    return jax.tree.structure(shapes).unflatten(run(closed, *jax.tree.leaves(args)))
+    return jax.tree.structure(shapes).unflatten(
+        run_wide(closed, *jax.tree.leaves(args))
+    )
 
 
 def with_jvp(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
     avals = [var.aval for var in eqn.invars]
     both = avals, [aval.to_tangent_aval() for aval in avals]
-    function = jax.custom_jvp(partial(run, eqn.params["call_jaxpr"]))
-    function.defjvp(partial(rule, partial(jax.jvp, partial(bind, eqn)), both))
+    function = jax.custom_jvp(partial(run_wide, eqn.params["call_jaxpr"]))
+    function.defjvp(partial(run_derivative, partial(jax.jvp, partial(bind, eqn)), both))
     return function(*args)
 
 
 def with_vjp(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
-    function = jax.custom_vjp(partial(run, eqn.params["call_jaxpr"]))
-    backward = partial(rule, partial(pullback, eqn), pullback_avals(eqn))
+    function = jax.custom_vjp(partial(run_wide, eqn.params["call_jaxpr"]))
+    backward = partial(run_derivative, partial(pullback, eqn), pullback_avals(eqn))
     function.defvjp(lambda *x: (function(*x), x), backward)
     return function(*args)
 
@@ -142,7 +146,7 @@ def call_back(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
     ]
 
 
-RULES: dict[str, Callable[..., Sequence[Any]]] = {
+SPECIAL_CASES: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(BITWISE, as_written),
     "custom_jvp_call": with_jvp,
     "custom_vjp_call": with_vjp,
