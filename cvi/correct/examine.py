@@ -55,7 +55,7 @@ def solved(plan: Plan, posterior: Posterior) -> Iterator[Part]:
 def is_constant(sums: dict[str, Sums], log_q: np.ndarray) -> bool:
     """Whether log p − log q is the same at every draw that is not out of range."""
     ratios = sum(x.numpyro for x in sums.values()) - log_q
-    size = sum(x.size for x in sums.values())
+    size = np.sum([x.size for x in sums.values()], axis=0)
     ratios, size = (x[np.isfinite(ratios)] for x in (ratios, size))
     rounding = 100 * np.finfo(float).eps * size.max(initial=0)
     return not ratios.size or np.ptp(ratios) < DRIFT + rounding

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-MEMORY = 2_000_000  # The numbers in one intermediate array of a batch.
+from cvi.devices.arrays import Tree
+
+MEMORY = 2_000_000  # The numbers in one intermediate array of a batch: 16 MB.
 
 # Before 0.11, jaxlib shares a large batch of LAPACK calls among XLA's threads and waits
 # for them on one of those threads, so a few such batches at once can hang.
 LAPACK_CAN_DEADLOCK = jax.__version_info__ < (0, 11)
 SERIAL_WORK = 50_000  # A batch of less work than this stays on its own thread.
+# The primitives that call it.
 LAPACK = ("cholesky", "triangular_solve", "eigh", "lu", "qr", "geqrf", "svd")
 
 
@@ -23,7 +25,7 @@ def batch_size(width: float) -> int:
     return max(1, int(MEMORY / max(width, 1)))
 
 
-def batched(function: Callable[[Any], Any], xs: Any, batch: int) -> Any:
+def batched(function: Callable[[Tree], Tree], xs: Tree, batch: int) -> Tree:
     """Map over the leading axis, at most `batch` at a time, in one traced copy."""
     length = len(jax.tree.leaves(xs)[0])
     if LAPACK_CAN_DEADLOCK:
@@ -43,10 +45,13 @@ def lapack_work(jaxpr: Jaxpr) -> int:
     for eqn in jaxpr.eqns:
         found += map(lapack_work, jaxprs_in_params(eqn.params))
         if eqn.primitive.name in LAPACK:
-            shapes: list[Any] = [getattr(v.aval, "shape", ()) for v in eqn.invars]
+            shapes: list[tuple[int, ...]] = [
+                getattr(v.aval, "shape", ()) for v in eqn.invars
+            ]
             found.append(max(map(math.prod, shapes)) * shapes[0][-1])
     return max(found)
 
 
-def select(condition: Array, a: Any, b: Any) -> Any:
+def select(condition: Array, a: Tree, b: Tree) -> Tree:
+    """`jnp.where` for two pytrees of one structure."""
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+from jax.stages import Wrapped
+
+from cvi.devices.arrays import Tree
 
 CHEAP = 1e5  # The work in one density below which optimising its code does not pay.
 UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
@@ -14,13 +17,13 @@ if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the tim
     UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 
 
-def jit(function: Callable[..., Any], work: float = CHEAP, **options: Any) -> Any:
+def jit(function: Callable[..., Tree], work: float = CHEAP, **options: Any) -> Wrapped:
     """LLVM's level 1 runs as fast as the default and compiles in half the time."""
     settings = UNOPTIMISED if work < CHEAP else {"xla_backend_optimization_level": 1}
     return jax.jit(function, compiler_options=settings, **options)
 
 
-def jit_for_few_calls(function: Callable[..., Any], work: float) -> Any:
+def jit_for_few_calls(function: Callable[..., Tree], work: float) -> Wrapped:
     """For a program that runs a few times in a fit, rather than hundreds."""
     return jit(function, work / 100)
 

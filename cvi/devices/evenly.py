@@ -5,31 +5,37 @@ gather's gradient is a scatter. Off a mesh, nothing here changes a program.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+
+from cvi.devices.arrays import AnyArray
 
 
-def device_count(x: Any) -> int:
+def device_count(x: AnyArray) -> int:
     """The size of the mesh on which a traced array is computed."""
     traced = isinstance(x, jax.core.Tracer)
     return max(jax.typeof(x).sharding.mesh.size, 1) if traced else 1
 
 
-def missing_rows(index: Any) -> int:
+def missing_rows(index: AnyArray) -> int:
     """The rows that an array lacks to divide evenly."""
     return -len(index) % device_count(index) if jnp.ndim(index) else 0
 
 
-def extend(x: Any, rows: int) -> Any:
+def extend(x: AnyArray, rows: int) -> AnyArray:
     """Add rows of zeros."""
     return jnp.pad(x, [(0, rows)] + [(0, 0)] * (x.ndim - 1)) if rows else x
 
 
-def gather_evenly(bind: Callable[..., Any], dims: Any, x: Any, index: Any) -> Any:
+def gather_evenly(
+    bind: Callable[..., Array],
+    dims: lax.GatherDimensionNumbers,
+    x: AnyArray,
+    index: AnyArray,
+) -> Array:
     """Apply `bind`, a gather primitive with these dimension numbers."""
     rows = missing_rows(index) if jnp.ndim(index) > 1 else 0
     if not rows or 0 in dims.start_indices_batching_dims:

@@ -27,7 +27,7 @@ def exchange(numbers: Sequence[int], mesh: Mesh) -> np.ndarray:
     return table[np.unique(owners(mesh), return_index=True)[1]]
 
 
-def digest(*parts: Any) -> int:
+def digest(*parts: object) -> int:
     """A number that is equal for equal arrays, and for values that print alike."""
     total = hashlib.sha256()
     for part in parts:

@@ -1,17 +1,19 @@
 """Arrays whose rows are spread over devices, however many rows there are."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.core
 import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike, DTypeLike
 
+from cvi.devices.arrays import AnyArray, Tree
 from cvi.devices.evenly import extend
 
-AXIS = "rows"
+AXIS = "rows"  # The name of the one axis of a mesh.
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +25,7 @@ class Sharded:
     So inside a program, to slice the padding off or to put it back moves nothing.
     """
 
-    padded: Any
+    padded: Array
     length: int = field(metadata={"static": True})
     mesh: Mesh = field(metadata={"static": True})
 
@@ -35,7 +37,9 @@ class Sharded:
     def dtype(self) -> np.dtype:
         return self.padded.dtype
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> np.ndarray:
         """Gather the rows, which every process must ask for at once."""
         return np.asarray(fetch(self.padded)[: self.length], dtype)
 
@@ -53,11 +57,11 @@ def everywhere(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def is_sharded(x: Any) -> bool:
+def is_sharded(x: object) -> TypeGuard[Sharded]:
     return isinstance(x, Sharded)
 
 
-def shard(x: Any, mesh: Mesh) -> Sharded:
+def shard(x: ArrayLike, mesh: Mesh) -> Sharded:
     """Spread an array that this process holds in full."""
     x = np.asarray(x)
     height = -(-len(x) // mesh.size)
@@ -71,7 +75,7 @@ def shard(x: Any, mesh: Mesh) -> Sharded:
     return Sharded(padded, len(x), mesh)
 
 
-def replicate(x: Any, mesh: Mesh) -> Array:
+def replicate(x: ArrayLike, mesh: Mesh) -> Array:
     """Copy to every device an array that every process holds."""
     x = np.array(x)
     return jax.make_array_from_callback(x.shape, everywhere(mesh), lambda _: x)
@@ -83,17 +87,17 @@ def pack(x: Array, mesh: Mesh) -> Sharded:
     return Sharded(lax.with_sharding_constraint(padded, by_row(mesh)), len(x), mesh)
 
 
-def unpack(x: Any) -> Any:
+def unpack(x: AnyArray | Sharded) -> AnyArray | Sharded:
     """Inside a program, the array that `x` stands for."""
-    if not (is_sharded(x) and isinstance(x.padded, jax.core.Tracer)):
-        return x
-    return lax.with_sharding_constraint(x.padded[: x.length], by_row(x.mesh))
+    if is_sharded(x) and isinstance(x.padded, jax.core.Tracer):
+        return lax.with_sharding_constraint(x.padded[: x.length], by_row(x.mesh))
+    return x
 
 
-def fetch(tree: Any) -> Any:
+def fetch(tree: Tree) -> Tree:
     """`jax.device_get` that also gathers what other processes hold."""
 
-    def reachable(x: Any) -> Any:
+    def reachable(x: object) -> object:
         if is_sharded(x):
             return np.asarray(x)
         if isinstance(x, Array) and not (
@@ -110,7 +114,7 @@ def identity(x: Array) -> Array:
     return x
 
 
-def magnitude(x: Any) -> float:
+def magnitude(x: AnyArray | float) -> float:
     """The largest absolute entry, found without gathering shards."""
     if isinstance(x, Array) and not x.is_fully_replicated:
         return float(abs(x).max(initial=0))

@@ -11,10 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from cvi.devices.arrays import Tree
 from cvi.devices.evenly import gather_evenly
 from cvi.graph.primitives import bind, interpret, nested
 
-_clock = itertools.count()
+Aval = Any  # JAX's abstract value: a shape and a dtype.
+NodeValue = Any  # Of a node: an array of any kind, a tracer or a Python number.
+Nodes = Any  # A pytree of nodes, which may be a single one.
+
+_clock = itertools.count()  # An equation is made after those that it reads.
 
 # JAX 0.10 differentiates these by asking which operand equals the result. Unoptimised
 # code can compute an operand twice, with different last digits, and then neither does.
@@ -27,10 +32,10 @@ FRAGILE = (
 class Node:
     """An input, a constant or one result of an equation."""
 
-    aval: Any
+    aval: Aval
     unknowns: frozenset[str] = frozenset()  # The latents and params that it depends on.
     equation: "Equation | None" = None
-    constant: Any = None
+    constant: NodeValue | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +68,7 @@ class Equation:
     def params(self) -> dict[str, Any]:
         return self.source.params
 
-    def __call__(self, *values: Any) -> Sequence[Any]:
+    def __call__(self, *values: NodeValue) -> Sequence[NodeValue]:
         if self.name == "custom_vjp_call":  # Its Python rules may index by a tracer.
             values = tuple(map(jnp.asarray, values))
         if self.name == "gather":
@@ -75,11 +80,12 @@ class Equation:
         return bind(self.source, *values)
 
 
-def extreme(beats: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
+def extreme(beats: Callable[..., jax.Array], x: NodeValue, y: NodeValue) -> jax.Array:
     """`max` or `min`, with a derivative that compares the operands with each other."""
     return jnp.where(beats(x, y), x, jnp.where(beats(y, x), y, x / 2 + y / 2))
 
 
+Known = Mapping[Node, NodeValue]  # Nodes whose values are given.
 # Builds the results of an equation in its own way, or declines with None.
 Rewrite = Callable[[JaxprEqn, Sequence[Node]], Sequence[Node] | None]
 
@@ -118,7 +124,7 @@ def add_equation(
     return equation.outputs
 
 
-def derive(function: Callable[..., Any], *inputs: Any) -> Any:
+def derive(function: Callable[..., Tree], *inputs: Nodes) -> Nodes:
     """Extend the graph by a JAX function of pytrees of nodes."""
     avals = jax.tree.map(lambda node: node.aval, inputs)
     closed, shape = jax.make_jaxpr(function, return_shape=True)(*avals)
@@ -150,16 +156,14 @@ def computes(wanted: Iterable[Node], name: str) -> bool:
     return any(eqn.primitive.name == name for eqn in nested(sources))
 
 
-def evaluate(
-    wanted: Any, known: Mapping[Node, Any], scales: Mapping[Node, Any] | None = None
-) -> Any:
+def evaluate(wanted: Nodes, known: Known, scales: Known | None = None) -> Tree:
     """Compute a pytree of nodes, and nothing that it does not need.
 
     `scales` multiply some of the results on the way.
     """
     values = dict(known)
 
-    def read(node: Node) -> Any:
+    def read(node: Node) -> NodeValue:
         return (
             values[node] if node.constant is None or node in values else node.constant
         )

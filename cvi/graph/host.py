@@ -1,15 +1,16 @@
 """Compute nodes with NumPy where their equations are simple, so nothing is compiled."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from cvi.devices.sharded import fetch, unpack
-from cvi.graph.expression import Equation, Node, ancestry, evaluate
+from cvi.graph.expression import Equation, Known, Node, ancestry, evaluate
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+# The primitives without parameters that matter, and their equals in NumPy.
+FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
@@ -40,22 +41,23 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def broadcast_in_dim(e: Equation, x: Any) -> Any:
+def broadcast_in_dim(e: Equation, x: np.ndarray) -> np.ndarray:
     shape, kept = e.outputs[0].shape, e.params["broadcast_dimensions"]
     added = tuple(axis for axis in range(len(shape)) if axis not in kept)
     return np.broadcast_to(np.expand_dims(x, added), shape)
 
 
-def iota(e: Equation) -> Any:
+def iota(e: Equation) -> np.ndarray:
     return np.indices(e.outputs[0].shape, sparse=True)[e.params["dimension"]]
 
 
-def static_slice(e: Equation, x: Any) -> Any:
+def static_slice(e: Equation, x: np.ndarray) -> np.ndarray:
     starts, limits = e.params["start_indices"], e.params["limit_indices"]
     return x[tuple(map(slice, starts, limits, e.params["strides"] or [1] * x.ndim))]
 
 
-HOST_RULES: dict[str, Callable[..., Any]] = {
+# Each takes an equation and its operands.
+HOST_RULES: dict[str, Callable[..., np.ndarray]] = {
     **{name: lambda e, *xs: FUNCTIONS[e.name](*xs) for name in FUNCTIONS},
     "broadcast_in_dim": broadcast_in_dim,
     "concatenate": lambda e, *xs: np.concatenate(xs, e.params["dimension"]),
@@ -72,11 +74,11 @@ HOST_RULES: dict[str, Callable[..., Any]] = {
 }
 
 
-def compute(wanted: Sequence[Node], known: Mapping[Node, Any]) -> list[np.ndarray]:
+def compute(wanted: Sequence[Node], known: Known) -> list[np.ndarray]:
     """Compute nodes on the host; those that NumPy cannot share one compiled program."""
     values = dict(known)
 
-    def read(node: Node) -> Any:
+    def read(node: Node) -> np.ndarray:
         return np.asarray(values[node] if node.constant is None else node.constant)
 
     def ready(node: Node) -> bool:

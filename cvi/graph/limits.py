@@ -1,28 +1,36 @@
 """The constraints that distributions put on their parameters."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.core
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
-from numpyro.distributions.transforms import AffineTransform
+from numpyro.distributions.constraints import Constraint
+from numpyro.distributions.transforms import AffineTransform, Transform
 
 from cvi.graph.supports import unwrapped
 
 ROUNDING = 1e-3  # Relative; what inverting a matrix in float32 may leave.
+# The private attributes in which NumPyro's mixtures hold other distributions.
+MIXTURE_PARTS = (
+    "_mixing_distribution",
+    "_component_distribution",
+    "_component_distributions",
+)
 
 
 class Limit(NamedTuple):
     kind: str
     parameter: str
-    constraint: Any
+    constraint: Constraint
     maskable: bool = True  # Whether a mask excuses a fault.
 
     @property
     def binds(self) -> bool:
-        """Whether it rules out any finite number; `check.missing` judges NaN."""
+        """Whether it rules out a finite number; `check/missing.py` judges NaN."""
         return unwrapped(self.constraint) is not constraints.real
 
     def allows(self, x: np.ndarray) -> np.ndarray:
@@ -40,7 +48,7 @@ class Limit(NamedTuple):
         return f"the {self.parameter} of its {self.kind}"
 
 
-def limits(*distributions: Distribution) -> Iterator[tuple[Limit, Any]]:
+def limits(*distributions: Distribution) -> Iterator[tuple[Limit, ArrayLike]]:
     """Yield each constrained parameter of some distributions and of those they hold."""
     for fn in distributions:
         public = {name: x for name, x in vars(fn).items() if not name.startswith("_")}
@@ -58,14 +66,7 @@ def limits(*distributions: Distribution) -> Iterator[tuple[Limit, Any]]:
         yield from limits(*filter(is_distribution, leaves))
 
 
-MIXTURE_PARTS = (
-    "_mixing_distribution",
-    "_component_distribution",
-    "_component_distributions",
-)
-
-
-def is_one_way(transform: Any) -> bool:
+def is_one_way(transform: Transform) -> TypeGuard[AffineTransform]:
     """Whether NumPyro takes a scale for positive, as it does any that is traced."""
     if not isinstance(transform, AffineTransform):
         return False
@@ -73,11 +74,11 @@ def is_one_way(transform: Any) -> bool:
     return bounded and isinstance(transform.scale, jax.core.Tracer)
 
 
-def is_distribution(x: Any) -> bool:
+def is_distribution(x: object) -> bool:
     return isinstance(x, Distribution)
 
 
-def declared(fn: Distribution) -> dict[str, Any]:
+def declared(fn: Distribution) -> dict[str, ArrayLike]:
     """The array parameters that a distribution holds and constrains, by name."""
     return {
         name: x
@@ -87,7 +88,7 @@ def declared(fn: Distribution) -> dict[str, Any]:
     }
 
 
-def is_fixed(constraint: Any) -> bool:
+def is_fixed(constraint: Constraint) -> bool:
     """Whether a constraint is the same for all data."""
     if constraints.is_dependent(constraint):
         return False

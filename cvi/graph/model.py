@@ -3,20 +3,25 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from cachetools import LRUCache
 from jax import Array
-from numpyro.distributions import biject_to
+from numpyro.distributions import Distribution, biject_to
+from numpyro.distributions.constraints import Constraint
+from numpyro.primitives import CondIndepStackFrame
 
+from cvi.devices.arrays import Tree
 from cvi.devices.sharded import unpack
-from cvi.graph.expression import Node, evaluate
+from cvi.graph.expression import Known, Node, Nodes, NodeValue, evaluate
 from cvi.graph.limits import Limit
 
-Data = Sequence[Any]  # The arrays that a model reads, in the order of `Model.data`.
-Values = Mapping[str, Any]  # Constrained values of latents and params, by name.
+# The arrays that a model reads, in the order of `Model.data`; some may be `Sharded`.
+Data = Sequence[NodeValue]
+# By name: an array for each latent, and a pytree of arrays for each param.
+Values = Mapping[str, Tree]
 P = ParamSpec("P")
 T = TypeVar("T")
 MEMO_SIZE = 128  # Far above what one fit derives, so only old predictions drop out.
@@ -30,9 +35,9 @@ class Factor:
     """
 
     name: str
-    kind: type  # The exact class of the distribution.
+    kind: type[Distribution]  # The exact class of the distribution.
     observed: bool
-    plates: tuple[Any, ...]  # NumPyro's frames, whose dims exclude the event.
+    plates: tuple[CondIndepStackFrame, ...]  # Their dims exclude the event.
     event_dim: int  # Of the distribution as written, wrappers included.
     event_shape: tuple[int, ...]  # Of one row.
     log_prob: Node  # By row; weighted, and -inf for a value outside the support.
@@ -44,7 +49,7 @@ class Factor:
     limits: Sequence[tuple[Limit, Node]] = ()  # On its distributions' parameters.
 
     @property
-    def nodes(self) -> dict[str, Any]:
+    def nodes(self) -> dict[str, Nodes]:
         """The fields that make up the density, each a pytree of nodes."""
         fields = ("log_prob", "weight", "value", "parameters", "terms", "in_support")
         return {name: getattr(self, name) for name in fields}
@@ -61,11 +66,11 @@ class Latent:
 
     name: str
     node: Node
-    support: Any  # A NumPyro constraint whose bounds are nodes.
+    support: Constraint  # Its bounds are nodes.
     free_shape: tuple[int, ...] | None  # Unconstrained shape; None if discrete.
     num_states: int | None  # Of a discrete latent, if finite.
     free: Node | None = None
-    unrolled: Any = None
+    unrolled: Constraint | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,9 +92,9 @@ class Param:
     """A `numpyro.param` site; its value may be a pytree."""
 
     name: str
-    nodes: Any
-    initial: Any  # Nodes that depend on the data alone.
-    constraint: Any
+    nodes: Nodes
+    initial: Nodes  # They depend on the data alone.
+    constraint: Constraint
     scanned: bool  # If so, NumPyro never substitutes it.
 
 
@@ -115,22 +120,18 @@ class Model:
         return LRUCache(MEMO_SIZE)
 
     @property
-    def unknowns(self) -> dict[str, Any]:
+    def unknowns(self) -> dict[str, Nodes]:
         """The nodes of each latent and param."""
         nodes = {name: latent.node for name, latent in self.latents.items()}
         return nodes | {name: param.nodes for name, param in self.params.items()}
 
     def evaluate(
-        self,
-        wanted: Any,
-        data: Data,
-        values: Values,
-        replace: Mapping[Node, Any] | None = None,
-    ) -> Any:
+        self, wanted: Nodes, data: Data, values: Values, replace: Known | None = None
+    ) -> Tree:
         """Compute a pytree of nodes; `values` need hold only what they depend on."""
         return evaluate(wanted, {**self.known(data, values), **(replace or {})})
 
-    def known(self, data: Data, values: Values) -> dict[Node, Any]:
+    def known(self, data: Data, values: Values) -> dict[Node, NodeValue]:
         """Pair the input nodes with their values."""
         known = dict(zip(self.data, map(unpack, data), strict=True))
         for name, value in values.items():
@@ -148,7 +149,7 @@ class Model:
 
     def constrain(
         self, free: Values, data: Data, given: Values
-    ) -> tuple[dict[str, Any], Array | float]:
+    ) -> tuple[dict[str, Tree], Array | float]:
         """Add unconstrained latents to `given`; also return the log Jacobian."""
         values, log_jacobian = dict(given), 0.0
         for name in filter(free.__contains__, self.latents):
@@ -192,7 +193,7 @@ def per_model(
     return recall
 
 
-def constrain(support: Any, free: Array) -> tuple[Array, Array]:
+def constrain(support: Constraint, free: Array) -> tuple[Array, Array]:
     """Map a value into a support, and give the log Jacobian."""
     transform = biject_to(support)
     value = transform(free)

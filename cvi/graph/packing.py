@@ -3,9 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
+
+import numpy as np
+from jax import Array
 
 from cvi.graph.model import Model
+
+Vector = TypeVar("Vector", Array, np.ndarray, Array | np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Packing:
     def size(self) -> int:
         return sum(math.prod(shape) for _, shape in self.shapes)
 
-    def unpack(self, vector: Any) -> dict[str, Any]:
+    def unpack(self, vector: Vector) -> dict[str, Vector]:
         """Split the last axis of a NumPy or JAX array by latent."""
         parts, start = {}, 0
         for name, shape in self.shapes:

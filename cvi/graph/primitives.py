@@ -63,6 +63,7 @@ CALLS = {
     "remat2": "jaxpr",
 }
 
+# These hold a derivative rule, as a Python function.
 CUSTOM_DERIVATIVES = words("custom_jvp_call custom_vjp_call")
 
 

@@ -1,17 +1,20 @@
 """What can be told about a support without reading its arrays."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax.core
 import numpy as np
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 
-from cvi.graph.expression import Node
+from cvi.graph.expression import Node, NodeValue
 
+# These leave an array that holds one number throughout as it is, but for its type.
 RESHAPES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze")
 
 
-def literal(node: Any) -> float | None:
+def literal(node: Node | NodeValue) -> float | None:
     """The number that fills a node, if the model's code states it."""
     if not isinstance(node, Node):
         stated = not isinstance(node, jax.core.Tracer) and np.ndim(node) == 0
@@ -22,13 +25,14 @@ def literal(node: Any) -> float | None:
     return None if node.constant is None else literal(node.constant)
 
 
-def unwrapped(support: Any) -> Any:
+def unwrapped(support: Constraint) -> Constraint:
+    """A support without the event axes that `to_event` adds."""
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return support
 
 
-def bounds_of(support: Any) -> tuple[Any, Any] | None:
+def bounds_of(support: Constraint) -> tuple[Node | NodeValue, Node | NodeValue] | None:
     """An interval's ends, with None for an open side; None for any other support."""
     support = unwrapped(support)
     low, high = (
@@ -38,10 +42,10 @@ def bounds_of(support: Any) -> tuple[Any, Any] | None:
     return (low, high) if bounded or type(support) is type(constraints.real) else None
 
 
-def same_support(a: Any, b: Any) -> bool:
+def same_support(a: Constraint, b: Any) -> bool:
     """Whether two supports are certainly the same set of elements."""
 
-    def outline(support: Any) -> Any:
+    def outline(support: Constraint) -> Hashable:
         bounds = bounds_of(support)
         if bounds is None:
             return type(unwrapped(support))

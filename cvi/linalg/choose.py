@@ -12,13 +12,13 @@ from cvi.linalg.dual import Dual, is_diagonal
 from cvi.linalg.interface import Structure
 from cvi.linalg.ordering import coupling_graph, layouts
 
-SMALL = 48
-MAX_DENSE = 3000
-MAX_BORDER = 3000
-MAX_COST = 1e11
-# The most numbers in one array that a structured factorisation may form.
-MAX_ENTRIES = 50_000_000
-# A row with more sparse entries than this sends all of its latents to the border.
+SMALL = 48  # Up to this size a dense factor is cheap, and it compiles fastest.
+# The side of the largest dense matrix, whole or a border: 72 MB, and 10¹⁰ flops.
+MAX_DENSE_SIDE = 3000
+MAX_COST = 1e11  # The flops of one factorisation, which a fit repeats at each θ.
+MAX_FACTOR_ENTRIES = 50_000_000  # In one array of a structured factorisation: 400 MB.
+# A row with more sparse entries than this sends all of its latents to the border,
+# since the pairs that it couples grow as the square of its width.
 _WIDE = 256
 
 
@@ -34,7 +34,7 @@ def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None
     """The cheapest structure that holds every pattern; None if all are too costly."""
     if size <= SMALL:
         return Dense(size)
-    best = Dense(size) if size <= MAX_DENSE else None
+    best = Dense(size) if size <= MAX_DENSE_SIDE else None
     # Dense compiles fastest, so another structure must at least halve its cost.
     budget = best.cost / 2 if best else MAX_COST
     dual = _dual(patterns, size)
@@ -47,7 +47,7 @@ def _dual(patterns: Sequence[Pattern], size: int) -> Dual | None:
     """The dual form, if priors alone make up the diagonal and cover every latent."""
     diagonal = [p for p in patterns if is_diagonal(p.columns, p.index.shape[1])]
     rank = sum(len(p.index) for p in patterns) - sum(len(p.index) for p in diagonal)
-    if not 0 < rank * size <= MAX_ENTRIES or not all(p.prior for p in diagonal):
+    if not 0 < rank * size <= MAX_FACTOR_ENTRIES or not all(p.prior for p in diagonal):
         return None
     covered = np.zeros(size, bool)
     for pattern in diagonal:
@@ -60,7 +60,7 @@ def _arrow(patterns: Sequence[Pattern], size: int, budget: float) -> Arrow | Non
     columns = tuple(sorted({column for p in patterns for column in p.columns}))
     forced, indices = _mask(columns, size), []
     for index in (p.index for p in patterns if p.index.shape[1] > 1):
-        if index.size * index.shape[1] > 4 * MAX_ENTRIES:
+        if index.size * index.shape[1] > 4 * MAX_FACTOR_ENTRIES:
             return None
         if index.shape[1] > _WIDE:
             wide = np.sum(index >= 0, axis=1) > _WIDE
@@ -77,7 +77,7 @@ def _arrow(patterns: Sequence[Pattern], size: int, budget: float) -> Arrow | Non
         if bound >= budget:
             break
         for layout in layouts(graph, border, columns, budget):
-            if layout.core * (layout.width + layout.border) <= MAX_ENTRIES:
+            if layout.core * (layout.width + layout.border) <= MAX_FACTOR_ENTRIES:
                 best = min(best or Arrow(layout), Arrow(layout), key=lambda a: a.cost)
                 budget = best.cost
     return best
@@ -121,7 +121,9 @@ def _core_degrees(graph: sparse.csr_array, border: np.ndarray) -> np.ndarray:
 
 def _fits(border: np.ndarray) -> bool:
     size = int(np.count_nonzero(border))
-    return size <= min(MAX_BORDER, len(border) - 1, MAX_ENTRIES // len(border))
+    return size <= min(
+        MAX_DENSE_SIDE, len(border) - 1, MAX_FACTOR_ENTRIES // len(border)
+    )
 
 
 def _mask(index: np.ndarray | tuple[int, ...], size: int) -> np.ndarray:

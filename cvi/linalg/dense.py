@@ -13,7 +13,8 @@ from cvi.devices.evenly import device_count
 from cvi.linalg.interface import Factor, Structure, Term
 from cvi.linalg.rows import Rows, gather, scatter, spread, take, total
 
-# A matrix with more than _LARGE entries is weighted _CHUNK rows at a time.
+# A matrix with more than _LARGE entries is weighted _CHUNK rows at a time, so that
+# no weighted copy of 16 MB or more has to leave the processor's cache.
 _LARGE, _CHUNK = 2**21, 2048
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cvi.devices.arrays import AnyArray
 from cvi.devices.evenly import extend, missing_rows
 
 
@@ -66,9 +67,7 @@ def total(parts: list[jax.Array]) -> jax.Array:
     return reduce(operator.add, parts)
 
 
-def gather(
-    x: jax.Array | np.ndarray, index: jax.Array | np.ndarray, fill: int = 0
-) -> jax.Array:
+def gather(x: AnyArray, index: AnyArray, fill: int = 0) -> jax.Array:
     """x[index], with `fill` where the index is negative or past the end."""
     if rows := missing_rows(index):
         return gather(x, extend(index, rows), fill)[:-rows]
@@ -79,7 +78,7 @@ def gather(
     )
 
 
-def scatter(values: jax.Array, index: jax.Array, size: int) -> jax.Array:
+def scatter(values: AnyArray, index: AnyArray, size: int) -> jax.Array:
     """The transpose of `gather`: sums by index, dropping those out of range."""
     rows = missing_rows(index)
     values, index = extend(values, rows), extend(index, rows)

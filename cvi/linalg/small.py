@@ -11,7 +11,7 @@ import numpy as np
 from cvi.linalg.dense import nan_unless, pivots_are_sound, solve_lower
 from cvi.linalg.rows import total
 
-MAX_UNROLLED = 4
+MAX_UNROLLED = 4  # The widest such matrix; the code to compile grows with the width.
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.constraints import Constraint
 
 from cvi.graph.analyse.selection import moved
-from cvi.graph.expression import Equation, Node, ancestry_until, apply, splice
+from cvi.graph.expression import Equation, Node, add_equation, ancestry_until, splice
 from cvi.graph.supports import RESHAPES, bounds_of, literal, same_support
 from cvi.messages import algebra
 from cvi.messages.algebra import UNBOUNDED, Atom, Bounds, Formula, Unreadable, lift
@@ -242,7 +242,7 @@ class Expansion:
             return symbol.formula
         if (source.shape, source.aval.dtype) != (operand.shape, operand.aval.dtype):
             raise Unreadable
-        copy = apply(equation.source, [source, *indices])[0].equation
+        copy = add_equation(equation.source, [source, *indices])[0].equation
         assert copy
         result = self.original(copy)[equation.outputs.index(node)]
         if result not in self.formulas:

@@ -180,8 +180,8 @@ class Reader:
                 inputs.append(host.compute([x], {})[0])
         if equation.name == "stack":
             results = [np.stack(inputs, equation.params["axis"])]
-        elif equation.name in host.RULES:
-            results = [host.RULES[equation.name](equation, *inputs)]
+        elif equation.name in host.HOST_RULES:
+            results = [host.HOST_RULES[equation.name](equation, *inputs)]
         else:
             results = equation(*inputs)
         found = dict(enumerate(pool))  # An index out of range gives NaN.

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from cvi.linalg import SMALL, Dense, Pattern, choose_structure
-from cvi.linalg.choose import MAX_DENSE
+from cvi.linalg.choose import MAX_DENSE_SIDE
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_small_problems_are_dense(models):
 
 
 def test_unaffordable_problems_have_no_structure(models):
-    assert choose_structure(*models.logistic(10_000, MAX_DENSE + 1)) is None
+    assert choose_structure(*models.logistic(10_000, MAX_DENSE_SIDE + 1)) is None
     assert choose_structure(*models.crossed(100_000, 5000, 5000)) is None
 
 

@@ -1,12 +1,11 @@
 """Prove, without reading any array, that a node is affine in some latents."""
 
 from enum import IntEnum
-from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from cvi.graph.expression import Node, ancestry_until
+from cvi.graph.expression import Aval, Node, ancestry_until
 from cvi.graph.primitives import (
     CALLS,
     INDEXED_MOVEMENT,
@@ -25,12 +24,14 @@ class Degree(IntEnum):
 
 FIXED, AFFINE, GENERAL = Degree
 
+# Linear in all of their inputs together.
 LINEAR = MOVEMENT | words(
     """
     add add_any complex conj convert_element_type cumsum fft imag neg real reduce_sum
     reduce_window_sum sub
     """
 )
+# Linear in either input while the other is fixed.
 BILINEAR = words("conv_general_dilated dot_general mul")
 # Linear while the inputs in the slice are fixed.
 LINEAR_GIVEN = INDEXED_MOVEMENT | {
@@ -92,10 +93,10 @@ def keeps_degree(eqn: JaxprEqn, inputs: list[Degree]) -> bool:
     return name in LINEAR or (name == "integer_pow" and eqn.params["y"] == 1)
 
 
-def is_precise(aval: Any) -> bool:
+def is_precise(aval: Aval) -> bool:
     """Integers and short floats round too coarsely to count as real numbers."""
     return jnp.issubdtype(aval.dtype, jnp.inexact) and aval.dtype.itemsize >= 4
 
 
-def through(jaxpr: Any, inputs: list[Degree]) -> list[Degree]:
+def through(jaxpr: Jaxpr | ClosedJaxpr, inputs: list[Degree]) -> list[Degree]:
     return propagate(jaxpr, inputs, output_degrees, FIXED)

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from cvi.graph.expression import Node, ancestry
 from cvi.graph.primitives import (
@@ -22,7 +21,7 @@ from cvi.graph.primitives import (
 ABSENT, MIXED = None, -1
 
 
-def shape_of(var: Any) -> tuple[int, ...]:
+def shape_of(var: Var | Literal) -> tuple[int, ...]:
     return getattr(var.aval, "shape", ())
 
 

@@ -4,20 +4,19 @@ With one class k standing in for every row's label z, `precision[z]` is one matr
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from cvi.graph.analyse.axes import MIXED, carried
-from cvi.graph.expression import Equation
+from cvi.graph.expression import Equation, NodeValue
 
 
-def expand(x: Any, shape: tuple[int, ...]) -> Any:
+def expand(x: NodeValue, shape: tuple[int, ...]) -> NodeValue:
     return x if jnp.shape(x) == shape else jnp.broadcast_to(x, shape)
 
 
-def apply(equation: Equation, values: Sequence[Any]) -> Sequence[Any]:
+def apply(equation: Equation, values: Sequence[NodeValue]) -> Sequence[NodeValue]:
     """Apply an equation to compact values, and keep the results compact."""
     if equation.name == "broadcast_in_dim":
         axes = equation.params["broadcast_dimensions"]
@@ -41,7 +40,7 @@ def apply(equation: Equation, values: Sequence[Any]) -> Sequence[Any]:
 
 
 def constant_axes(
-    equation: Equation, values: Sequence[Any]
+    equation: Equation, values: Sequence[NodeValue]
 ) -> dict[int, list[tuple[int, int]]]:
     """Find the result's axes along which no operand varies, and their sources."""
     if equation.name in ("slice", "dynamic_slice"):  # Their parameters hold lengths.

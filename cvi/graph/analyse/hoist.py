@@ -1,10 +1,10 @@
 """Split off the costly part of a function that its last argument does not touch."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
+from cvi.devices.arrays import Tree
 from cvi.graph.expression import Node, ancestry_until, evaluate, splice
 
 # Anything else is cheaper to recompute, fused with its users, than to read back.
@@ -18,7 +18,9 @@ WORTH_KEEPING = {
 }
 
 
-def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable, Callable]:
+def hoist(
+    function: Callable[..., Tree], *args: Tree
+) -> tuple[Callable[..., list[Tree]], Callable[..., Tree]]:
     """Give `before(*fixed)` and `after(*fixed, before(*fixed), last)`.
 
     XLA repeats this work in every call, as it does the Gram matrix of a fixed design.
@@ -40,12 +42,12 @@ def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable, Callable]
 
     ancestry_until(results, keep)
 
-    def before(*fixed: Any) -> list:
+    def before(*fixed: Tree) -> list:
         return evaluate(
             list(kept), dict(zip(inputs, jax.tree.leaves(fixed), strict=False))
         )
 
-    def after(*arguments: Any) -> Any:
+    def after(*arguments: Tree) -> Tree:
         nodes = [*inputs[:count], *kept, *inputs[count:]]
         known = dict(zip(nodes, jax.tree.leaves(arguments), strict=True))
         return jax.tree.structure(shapes).unflatten(evaluate(results, known))

@@ -10,10 +10,11 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.lax import GatherScatterMode as Mode
 
-from cvi.graph.expression import Equation, Node, ancestry, derive
+from cvi.graph.expression import Equation, Node, Nodes, NodeValue, ancestry, derive
 from cvi.graph.primitives import nested, scan_layout
 
-Sites = Mapping[str, Any]  # Pytrees of nodes, by site name.
+Sites = Mapping[str, Nodes]  # By name.
+# These clamp their indices, and have no mode that says otherwise.
 SLICES = ("dynamic_slice", "dynamic_update_slice")
 
 
@@ -116,7 +117,7 @@ def is_deliberate(gather: dict[str, Any]) -> bool:
     return abs(int(fill)) < 2**31 - 1 if whole else bool(fill == fill)
 
 
-def variants(e: Equation, inputs: Sequence[Any]) -> list[Any]:
+def variants(e: Equation, inputs: Sequence[NodeValue]) -> list[jax.Array]:
     """Two results of a lookup that differ only where its indices are out of range."""
     aval = e.outputs[0].aval
     fills = (0.25, 0.75) if jnp.issubdtype(aval.dtype, jnp.floating) else (0, 1)

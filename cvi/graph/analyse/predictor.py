@@ -72,6 +72,7 @@ def is_log_affine(node: Node, names: frozenset[str]) -> bool:
     return closed and all(is_log_affine(x, names) for x in inputs)
 
 
+# A location family reads the difference of these two, so both may move at once.
 LOCATION = {"loc": is_affine, "value": is_affine}
 # The links under which a density is log-concave, if nothing else in it moves.
 CONCAVE_LINKS = {

@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.core
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from cvi.graph.expression import Node, add_equation, ancestry, derive
+from cvi.graph.expression import Node, Nodes, add_equation, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model, constrain
-from cvi.graph.packing import Packing
+from cvi.graph.packing import Packing, Vector
 
 Groups = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each holds.
 
 
-def substitute(tree: Any, changes: dict[Node, Node]) -> Any:
+def substitute(tree: Nodes, changes: dict[Node, Node]) -> Nodes:
     """Rebuild a pytree of nodes on changed inputs; `changes` gains what is new.
 
     What is computed from the data alone stays as it is.
@@ -55,7 +54,7 @@ def extra_factor(name: str, log_prob: Node) -> Factor:
     )
 
 
-def split(free: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+def split(free: Vector, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Vector]:
     """Split a group's value: a site alone keeps its shape, several share a vector."""
     if len(shapes) == 1:
         return dict.fromkeys(shapes, free)

@@ -4,17 +4,16 @@ At a concentration c of 10²⁰, c log(1 + m / c) is zero in place of m, and a d
 of log Γ's is off by thousands.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvi.graph.expression import Node, ancestry, evaluate
+from cvi.graph.expression import Known, Node, ancestry, evaluate
 
 
-def rounding_error(rows: Sequence[Node], known: Mapping[Node, Any]) -> Array:
+def rounding_error(rows: Sequence[Node], known: Known) -> Array:
     """Of the sum of some nodes, to first order: ε Σ |v ∂sum/∂v| over each value v."""
     results = (node for e in ancestry(rows, known) for node in e.outputs)
     rounded = [x for x in results if x.unknowns and x.aval.dtype.kind == "f"]

@@ -1,21 +1,23 @@
 """Hold a reading against NumPyro's own log density, site by site."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Wrapped
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 from numpyro.primitives import Messenger
 
+from cvi.devices.arrays import Tree
 from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import fetch, unpack
 from cvi.graph.analyse.cost import cost
-from cvi.graph.expression import Node, evaluate, splice
+from cvi.graph.expression import Node, Nodes, evaluate, splice
 from cvi.graph.model import Data, Model, Values, per_model
 from cvi.graph.read import sites
 from cvi.graph.read.fingerprint import structure
@@ -32,10 +34,10 @@ NATS, VARYING, STEADY = 1e-3, 1e-6, 1e-3
 class Sums(NamedTuple):
     """One site, at one draw or several."""
 
-    numpyro: Any  # Its log density.
-    ours: Any
-    size: Any  # Of the terms of that sum.
-    inside: Any  # Whether a latent lies in its support.
+    numpyro: np.ndarray  # Its log density.
+    ours: np.ndarray
+    size: np.ndarray  # Of the terms of that sum.
+    inside: np.ndarray  # Whether a latent lies in its support.
 
     def agree(self) -> bool:
         finite = np.isfinite(self.numpyro)
@@ -56,7 +58,7 @@ class Audit:
     model: Model
 
     @cached_property
-    def types(self) -> dict[str, Any]:
+    def types(self) -> dict[str, Tree]:
         return jax.tree.map(lambda node: node.aval, self.model.unknowns)
 
     @cached_property
@@ -73,7 +75,7 @@ class Audit:
         return trace(reference, [node.aval for node in self.model.data], self.types)
 
     @cached_property
-    def program(self) -> Callable[..., dict[str, Sums]]:
+    def program(self) -> Wrapped:
         return compile_sums(self.model, Reference.of(self.traced))
 
     def arguments(self, values: Values | None = None) -> tuple:
@@ -92,9 +94,8 @@ class Audit:
         ]
         found = [fetch(self.program(*self.arguments(point))) for point in points]
         sums = jax.tree.map(lambda *xs: np.stack(xs), *found)
-        return {
-            name: sums[name] for name in [*self.model.factors, *sums] if name in sums
-        }
+        order = [*self.model.factors, *sums]
+        return {name: Sums(*sums[name]) for name in order if name in sums}
 
     def __call__(self, draws: Values, params: Values) -> dict[str, Sums]:
         """Give the sums, or refuse a reading that differs from NumPyro's."""
@@ -120,7 +121,7 @@ class as_arrays(Messenger):
             msg["value"] = sites.full_width(msg["value"])
 
 
-def is_inside(site: sites.Site) -> Any:
+def is_inside(site: sites.Site) -> jax.Array | bool:
     if not is_latent(site):
         return True
     return jnp.all(sites.support_of(site).check(site["value"]))
@@ -136,7 +137,7 @@ class Reference:
 
     key: Hashable
     inputs: list[Node] = field(compare=False)
-    results: Any = field(compare=False)
+    results: Nodes = field(compare=False)
 
     @classmethod
     def of(cls, traced: Traced) -> "Reference":
@@ -148,8 +149,8 @@ class Reference:
 
 
 @per_model
-def compile_sums(model: Model, reference: Reference) -> Callable[..., dict[str, Sums]]:
-    def sums(data: Data, captured: list, values: Values) -> dict[str, Sums]:
+def compile_sums(model: Model, reference: Reference) -> Wrapped:
+    def sums(data: Data, captured: list, values: Values) -> dict[str, tuple]:
         inputs = [*map(unpack, data), *jax.tree.leaves(values), *captured]
         theirs = evaluate(
             reference.results, dict(zip(reference.inputs, inputs, strict=True))
@@ -161,7 +162,7 @@ def compile_sums(model: Model, reference: Reference) -> Callable[..., dict[str, 
             ours = rows.get(name, 0.0)
             absent = 0.0 if sites.is_written(name) else jnp.sum(ours)
             total, inside = theirs.get(name, (absent, True))
-            found[name] = Sums(total, jnp.sum(ours), jnp.sum(jnp.abs(ours)), inside)
+            found[name] = total, jnp.sum(ours), jnp.sum(jnp.abs(ours)), inside
         return found
 
     return jit_for_few_calls(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from cvi.devices.arrays import Tree
 from cvi.devices.sharded import fetch
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Factor, Model, Values
@@ -18,6 +19,7 @@ from cvi.graph.supports import same_support
 
 POINTS = 16  # Enough to tell a fault everywhere from one in a part of the space.
 COMPARED_POINTS = 4  # Several, since two densities may agree or fail at one by chance.
+# The faults of a site, each before those that it would bring about.
 CAUSES = {
     "nan value": "its observations contain NaN or infinity. Drop those rows, or mask "
     "them with obs_mask= or numpyro.handlers.mask",
@@ -60,15 +62,15 @@ def faults_in_order(
 
 
 def at_points(
-    model: Model, function: Callable[[Data, Values], Any]
-) -> Callable[[Data], Iterator[Any]]:
+    model: Model, function: Callable[[Data, Values], Tree]
+) -> Callable[[Data], Iterator[Tree]]:
     """Compile `function(data, values)` for fixed, scattered values of the unknowns."""
 
     @jax.jit
-    def at(data: Data, free: Values, states: Values) -> Any:
+    def at(data: Data, free: Values, states: Values) -> Tree:
         return function(data, constrained(model, data, free, states))
 
-    def results(data: Data) -> Iterator[Any]:
+    def results(data: Data) -> Iterator[Tree]:
         rng = np.random.default_rng(0)
         for _ in range(COMPARED_POINTS):
             yield fetch(at(data, *random_point(model, rng)))
@@ -117,24 +119,24 @@ def site_faults(
         )
         reads = {node for e in ancestry([factor.log_prob]) for node in e.inputs}
         arrays = [x for node, x in zip(model.data, data, strict=True) if node in reads]
-        broken = ~all_finite((log_prob, gradient))
+        broken = ~wholly_finite((log_prob, gradient))
         invalid = [
             ~jnp.all(limit.constraint(model.evaluate(node, data, values)))
             for limit, node in factor.limits
         ]
         return {
             "invalid": invalid,
-            "nan value": broken & factor.observed & ~all_finite(value),
+            "nan value": broken & factor.observed & ~wholly_finite(value),
             "support": broken & ~jnp.all(inside),
-            "nan data": broken & ~all_finite(arrays),
-            "density": ~all_finite(log_prob),
+            "nan data": broken & ~wholly_finite(arrays),
+            "density": ~wholly_finite(log_prob),
             "gradient": broken,
         }
 
     return {name: flags(factor) for name, factor in model.factors.items()}
 
 
-def all_finite(tree: Any) -> Any:
+def wholly_finite(tree: Tree) -> jax.Array:
     return jnp.all(
         jnp.array([True, *(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))])
     )

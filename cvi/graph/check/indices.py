@@ -3,18 +3,18 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
 
 import jax
 import numpy as np
 
+from cvi.devices.arrays import AnyArray
 from cvi.graph import host
 from cvi.graph.analyse.lookups import Lookup, lookups, variants
 from cvi.graph.check.diagnose import at_points
-from cvi.graph.expression import Equation, Node, ancestry, computes
+from cvi.graph.expression import Equation, Known, Node, ancestry, computes
 from cvi.graph.model import Data, Model, Values
 
-INT32 = np.iinfo(np.int32)
+INT32 = np.iinfo(np.int32)  # JAX casts indices to this type.
 NEGATIVE = (
     "Site {!r} takes the index {} from {}, and JAX counts it from the end of the axis. "
     "If it marks a missing label, as -1 does in pandas, drop or mask those rows. If "
@@ -22,7 +22,7 @@ NEGATIVE = (
 )
 
 
-def check_indices(model: Model, data: Data, arguments: Mapping[str, Any]) -> None:
+def check_indices(model: Model, data: Data, arguments: Mapping[str, AnyArray]) -> None:
     """Refuse an index that is out of range, unless it is clipped, filled or masked.
 
     Indices may depend on the data, and on discrete latents in their last state. Labels
@@ -69,7 +69,7 @@ def integers(model: Model, data: Data, found: list[Lookup]) -> dict[Node, np.nda
     }
 
 
-def unnarrowed(found: list[Lookup], known: dict[Node, Any]) -> dict[Node, np.ndarray]:
+def unnarrowed(found: list[Lookup], known: Known) -> dict[Node, np.ndarray]:
     """Values for JAX's casts of indices to 32 bits that saturate, and do not wrap."""
     casts = [
         e
@@ -83,7 +83,7 @@ def unnarrowed(found: list[Lookup], known: dict[Node, Any]) -> dict[Node, np.nda
     }
 
 
-def unwound(found: list[Lookup], known: dict[Node, Any]) -> dict[Node, np.ndarray]:
+def unwound(found: list[Lookup], known: Known) -> dict[Node, np.ndarray]:
     """Values for indices that leave the negative ones as they came."""
     wraps = [e for e in ancestry([x.indices for x in found]) if is_wrap(e)]
     plain = host.compute([e.inputs[1] for e in wraps], known)
@@ -98,7 +98,7 @@ def is_wrap(e: Equation) -> bool:
 
 
 def name_of(
-    array: np.ndarray, arguments: Mapping[str, Any], model: Model
+    array: np.ndarray, arguments: Mapping[str, AnyArray], model: Model
 ) -> str | None:
     """Find labels among the arguments; others count only if each row has one."""
     for name, x in arguments.items():
@@ -111,7 +111,7 @@ def name_of(
 def strays(
     model: Model,
     data: Data,
-    states: dict[str, Any],
+    states: Values,
     found: Sequence[Lookup],
     changes: dict[Node, np.ndarray],
 ) -> Iterator[tuple[Lookup, str, int]]:
@@ -127,7 +127,7 @@ def strays(
 
 
 def affected_site(
-    model: Model, data: Data, states: dict, lookup: Lookup, changes: dict
+    model: Model, data: Data, states: Values, lookup: Lookup, changes: Known
 ) -> str | None:
     """The first site whose value changes with what indices out of range yield."""
     e, sites = lookup.equation, lookup.users()

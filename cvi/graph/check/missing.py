@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cvi.devices.sharded import is_sharded
+from cvi.devices.arrays import AnyArray
+from cvi.devices.sharded import Sharded, is_sharded
 from cvi.graph import host
 from cvi.graph.analyse.rewrite import rebuilt_factors
 from cvi.graph.check.diagnose import CAUSES, at_points
@@ -38,7 +38,7 @@ def gaps(model: Model, data: Data) -> tuple[int, ...]:
     return tuple(place for place, array in enumerate(arrays) if has_nan(array))
 
 
-def has_nan(x: Any) -> bool:
+def has_nan(x: AnyArray | Sharded) -> bool:
     if is_sharded(x):
         return bool(jnp.isnan(x.padded).any())
     return jnp.issubdtype(x.dtype, jnp.floating) and bool(np.isnan(np.asarray(x)).any())
@@ -55,7 +55,7 @@ def fill_gaps(model: Model, places: tuple[int, ...]) -> Model:
     return replace(model, factors=rebuilt_factors(model, changes))
 
 
-def one_for_nan(x: Any) -> Any:
+def one_for_nan(x: jax.Array) -> jax.Array:
     return jnp.where(x != x, 1, x)
 
 

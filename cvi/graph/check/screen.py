@@ -2,13 +2,11 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
 import jax
-import numpy as np
 
+from cvi.devices.arrays import afresh
 from cvi.devices.sharded import is_sharded
 from cvi.graph.check import missing
 from cvi.graph.check.indices import check_indices
@@ -21,17 +19,11 @@ from cvi.graph.read.reader import Reading
 
 MANY_SITES = 40  # Of one kind; so many take about half a minute to compile.
 
-# A graph is built once for as long as a program or a fit holds it.
-models: WeakValueDictionary[Hashable, Model] = WeakValueDictionary()
-
 
 def screen(reading: Reading) -> Reading:
     """Refuse invalid data, set masked NaN aside, and copy the rest to the device."""
-    # JAX mistakes the type of a NumPy array that it has met in another precision.
-    views = [
-        np.asarray(x).view() if isinstance(x, np.ndarray) else x for x in reading.data
-    ]
-    key, model = reading.fingerprint, built(reading.fingerprint, reading.build)
+    views = afresh(list(reading.data))
+    key, model = reading.fingerprint, reading.build()
     refuse_noise(model)
     warn_of_params(model)
     warn_of_keys(model)
@@ -100,10 +92,3 @@ def warn_of_loops(model: Model) -> None:
                 "be much faster.",
                 stacklevel=2,
             )
-
-
-def built(key: Hashable, build: Callable[[], Model]) -> Model:
-    model = models.get(key)
-    if model is None:
-        model = models[key] = build()
-    return model

@@ -1,9 +1,8 @@
 """Refuse values that JAX would accept in silence, before any fitting."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpyro.distributions import Unit
@@ -47,7 +46,7 @@ def unmasked(bad: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return bad & weight.any()
 
 
-def tests_of(factor: Factor) -> Iterator[tuple[Node, Any, str]]:
+def tests_of(factor: Factor) -> Iterator[tuple[Node, Callable[..., np.ndarray], str]]:
     """Yield nodes computed from data alone, each with its test and its complaint."""
     kind = factor.kind.__name__
     counts = factor.parameters and factor.value.size  # Neither masked out nor a `Unit`.

@@ -13,7 +13,7 @@ from jax import lax
 
 Shape = tuple[int, ...]
 
-MAX_COEFFICIENTS = 200_000_000
+MAX_COEFFICIENTS = 200_000_000  # In one array: 1.6 GB.
 # The most numbers that broadcasting on the host may bake into a program.
 _MAX_CONSTANT = 2**16
 # More shared parts of one site are joined, lest a Python loop emit a square number.

@@ -395,6 +395,7 @@ def _unstack(equation: Equation, which: int, x: AffineArray) -> list[LinearPart]
     return [part.map(lambda array: array.squeeze(len(before))) for part in parts]
 
 
+# Any other primitive goes through `_by_jvp`, which makes its result dense.
 _RULES: dict[str, Callable[..., list[LinearPart]]] = {
     "add": _add,
     "add_any": _add,
@@ -423,4 +424,5 @@ _RULES: dict[str, Callable[..., list[LinearPart]]] = {
     "tile": _rearrange,
     "transpose": _transpose,
 }
+# Those with several results; each rule is told which one to give.
 _SPLITS = {"split": _split, "unstack": _unstack}

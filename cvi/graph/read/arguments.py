@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.sparse import issparse
 
-from cvi.devices.sharded import is_sharded
+from cvi.devices.arrays import AnyArray, afresh
+from cvi.devices.sharded import Sharded, is_sharded
 
+ModelFunction = Callable[..., object]  # A NumPyro model.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Split = tuple[list[Any], Callable[[Sequence[Any]], Arguments]]
-NUMERIC = "biuf"
+NUMERIC = "biuf"  # NumPy's kinds: booleans, integers, unsigned ones and floats.
 
 
 class Column(np.ndarray):
@@ -68,15 +70,16 @@ def is_frame(x: Any) -> bool:
     return hasattr(type(x), "iloc") and x.ndim == 2
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: AnyArray | Sharded) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def is_float(x: Any) -> bool:
+def is_float(x: AnyArray | Sharded) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def is_data(x: Any) -> bool:
+def is_data(x: object) -> bool:
+    """Whether an argument is, or converts to, one array."""
     if isinstance(x, list):
         return is_rectangular(x)
     if isinstance(x, jax.Array):
@@ -121,8 +124,7 @@ def clean(x: Any) -> Any:
         return array.item()  # Sizes and flags must stay concrete.
     widest = {"b": bool, "f": float}.get(array.dtype.kind, int)
     array = array.astype(jax.dtypes.canonicalize_dtype(widest), copy=False)
-    # JAX remembers an array's precision by its identity, so each use gets a new view.
-    return array.view(Column if hasattr(type(x), "iloc") else np.ndarray)
+    return array.view(Column) if hasattr(type(x), "iloc") else afresh(array)
 
 
 def as_traced_frame(frame: Any) -> TracedFrame:
@@ -183,7 +185,7 @@ def is_numeric(array: Any) -> bool:
     return array.dtype.kind in NUMERIC
 
 
-def by_parameter(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
+def by_parameter(function: ModelFunction, arguments: Arguments) -> dict[str, Any]:
     """The arguments by the names of their parameters."""
     args, kwargs = arguments
     try:
@@ -192,7 +194,7 @@ def by_parameter(function: Callable[..., Any], arguments: Arguments) -> dict[str
         return {"args": args, **kwargs}
 
 
-def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str, Any]:
+def named_arrays(function: ModelFunction, arguments: Arguments) -> dict[str, AnyArray]:
     """The numeric arrays among the arguments, by parameter name, key and column."""
     found = {}
 
@@ -213,9 +215,7 @@ def named_arrays(function: Callable[..., Any], arguments: Arguments) -> dict[str
     return found
 
 
-def unusable(
-    model: Callable[..., Any], arguments: Arguments, error: Exception
-) -> list[str]:
+def unusable(model: ModelFunction, arguments: Arguments, error: Exception) -> list[str]:
     """Describe each argument that looks like data, but may have caused an error."""
     indexing = bool(re.search(r"ind(ex|ices).*integer", str(error), re.I | re.S))
     return [

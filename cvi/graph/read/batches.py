@@ -1,16 +1,18 @@
 """Read a model on one batch of a subsampled plate, its rows and weights as data."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cvi.devices.arrays import AnyArray
 from cvi.graph.expression import ancestry
 from cvi.graph.model import Data, Factor, Model
+from cvi.graph.read.arguments import ModelFunction
 from cvi.graph.read.reader import Reading, read
 from cvi.graph.read.running import whole_plates
 from cvi.graph.read.sites import Site, trailing
@@ -82,19 +84,19 @@ class one_batch(whole_plates):
 
 
 def read_batch(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: dict, plate: Plate
+    model: ModelFunction, args: Sequence[object], kwargs: dict, plate: Plate
 ) -> Reading:
     given = np.arange(plate.batch), np.ones(plate.batch)
     return read(model, args, kwargs, partial(one_batch, plate), given)
 
 
-def on_rows(data: Data, rows: Any, weights: Any) -> Data:
+def on_rows(data: Data, rows: AnyArray, weights: AnyArray | float) -> Data:
     """Point the data of `read_batch` at other rows."""
     return [rows, weights, *data[2:]]
 
 
 def read_subsampling(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: dict
+    model: ModelFunction, args: Sequence[object], kwargs: dict
 ) -> Subsampling:
     """Read a model with all its rows, unless its arguments hold only a batch."""
     found: dict[str, Plate] = {}
@@ -113,7 +115,7 @@ def read_subsampling(
 
 
 def is_stream(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: dict, plate: Plate
+    model: ModelFunction, args: Sequence[object], kwargs: dict, plate: Plate
 ) -> bool:
     """Whether a plate observes a batch that its indices do not pick."""
     if not (graph := batch_graph(model, args, kwargs, plate)):
@@ -124,7 +126,7 @@ def is_stream(
 
 
 def subsampled_plates(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: dict
+    model: ModelFunction, args: Sequence[object], kwargs: dict
 ) -> tuple[Plate, ...]:
     """Those that the model reaches, which may be given only a part of its data."""
     found: dict[str, Plate] = {}
@@ -134,8 +136,8 @@ def subsampled_plates(
 
 
 def refuse_escapes(
-    model: Callable[..., Any],
-    args: Sequence[Any],
+    model: ModelFunction,
+    args: Sequence[object],
     kwargs: dict,
     plates: Iterable[Plate],
 ) -> None:
@@ -154,7 +156,7 @@ def refuse_escapes(
 
 
 def batch_graph(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: dict, plate: Plate
+    model: ModelFunction, args: Sequence[object], kwargs: dict, plate: Plate
 ) -> Model | None:
     """None if the model does not run on a batch."""
     with suppress(Exception):

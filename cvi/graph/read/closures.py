@@ -4,7 +4,7 @@ While a float32 program holds a NumPy array, JAX answers every later use of that
 object with the rounded copy, even in float64. A new view of it is read afresh.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType
@@ -13,10 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
-DEPTH = 4  # Of the functions and dictionaries searched for arrays.
+from cvi.devices.arrays import afresh
+from cvi.graph.model import Data
+from cvi.graph.read.arguments import ModelFunction
+
+DEPTH = 4  # Of the functions and dictionaries searched, which may hold themselves.
 
 
-def may_be_rounded(data: Sequence[Any]) -> bool:
+def may_be_rounded(data: Data) -> bool:
     """Whether any NumPy array is narrower than the working precision."""
     wide = jax.dtypes.canonicalize_dtype(float) == np.float64
     return wide and any(
@@ -24,7 +28,7 @@ def may_be_rounded(data: Sequence[Any]) -> bool:
     )
 
 
-def with_new_views(model: Callable[..., Any]) -> Callable[..., Any]:
+def with_new_views(model: ModelFunction) -> ModelFunction:
     """Copy a function, with new views of the arrays in its closure and its module."""
     original = getattr(getattr(model, "func", model), "__globals__", {})
     module: dict[str, Any] = {}
@@ -32,7 +36,7 @@ def with_new_views(model: Callable[..., Any]) -> Callable[..., Any]:
     def renew(x: Any, depth: int) -> Any:
         inner = partial(renew, depth=depth - 1)
         if type(x) is np.ndarray:
-            return x.view()
+            return afresh(x)
         if depth and type(x) is dict:
             return {key: inner(item) for key, item in x.items()}
         if depth and type(x) is partial:

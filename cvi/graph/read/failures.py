@@ -1,6 +1,5 @@
 """Say why a model cannot be read, in the words of its sites and arguments."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,10 +7,11 @@ import numpy as np
 from scipy.sparse import issparse
 
 from cvi.graph.expression import Node
-from cvi.graph.read.arguments import Arguments, unusable
+from cvi.graph.read.arguments import Arguments, ModelFunction, unusable
 from cvi.graph.read.running import placeholder, run
 from cvi.graph.read.sites import Site
 
+# What JAX raises when Python asks a tracer for its value.
 NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -20,7 +20,7 @@ NEEDS_A_VALUE = (
 
 
 def explain_failure(
-    model: Callable[..., Any], given: Arguments, concrete: Arguments, error: Exception
+    model: ModelFunction, given: Arguments, concrete: Arguments, error: Exception
 ) -> None:
     """Raise a clearer error than `error`, if its cause can be found."""
     faults = unusable(model, given, error)
@@ -34,7 +34,7 @@ def explain_failure(
 
 
 def explain_control_flow(
-    model: Callable[..., Any], arguments: Arguments, error: Exception
+    model: ModelFunction, arguments: Arguments, error: Exception
 ) -> None:
     """Find the latent whose value Python asked for, making one abstract at a time."""
     seen: list[str] = []

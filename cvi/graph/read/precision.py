@@ -14,13 +14,14 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from cvi.devices.arrays import Tree
 from cvi.graph.primitives import CUSTOM_DERIVATIVES, nested
 from cvi.graph.read.widening import NARROWER, Traced, jaxpr_of, retyped, run_wide
 
 ROUNDED = 2**24, 2**64  # From where float32 skips integers, to beyond any timestamp.
 
 
-def trace(function: Callable[..., Any], *args: Any) -> Traced:
+def trace(function: Callable[..., Tree], *args: Tree) -> Traced:
     """Trace a function in the working precision."""
     if not jax.enable_x64.value:
         return jaxpr_of(function, *args)
@@ -38,15 +39,15 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     return widen(traced, *args) if calls_back(traced.closed.jaxpr) else traced
 
 
-def in_float32(function: Callable[..., Any], *args: Any) -> Traced | None:
+def in_float32(function: Callable[..., Tree], *args: Tree) -> Traced | None:
     quietly = warnings.catch_warnings(action="ignore")
     with suppress(Exception), jax.enable_x64(False), quietly:
         return jaxpr_of(function, *retyped(args, NARROWER))
     return None
 
 
-def widen(traced: Traced, *args: Any) -> Traced:
-    def function(*xs: Any) -> Any:
+def widen(traced: Traced, *args: Tree) -> Traced:
+    def function(*xs: Tree) -> Tree:
         results = run_wide(traced.closed, *jax.tree.leaves(xs))
         return jax.tree.structure(traced.shapes).unflatten(results)
 
@@ -74,7 +75,7 @@ def calls_back(jaxpr: Jaxpr, in_branch: bool = False) -> bool:
     return False
 
 
-def refuse_rounded(closed: ClosedJaxpr, cause: Any) -> None:
+def refuse_rounded(closed: ClosedJaxpr, cause: Exception | str) -> None:
     """Refuse an offset that float32 has rounded, since the data keep their digits."""
     captured = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
     for eqn in nested(closed.jaxpr.eqns):

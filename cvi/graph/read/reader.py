@@ -10,10 +10,11 @@ import jax.core
 import numpy as np
 from numpyro.distributions import biject_to
 
+from cvi.devices.arrays import AnyArray
 from cvi.graph.expression import Node, splice
 from cvi.graph.model import Data, Model
 from cvi.graph.read import sites
-from cvi.graph.read.arguments import Arguments, splits
+from cvi.graph.read.arguments import Arguments, ModelFunction, splits
 from cvi.graph.read.assemble import (
     Skeleton,
     assemble_model,
@@ -37,7 +38,7 @@ from cvi.graph.read.running import (
 from cvi.graph.read.sites import Site
 from cvi.graph.read.widening import Traced
 
-SEED = np.uint32(0)
+SEED = np.uint32(0)  # Any will do: a density that depends on it is refused.
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,16 @@ class Reading:
     data: Data
     fingerprint: Hashable  # Equal for two readings that differ in their data alone.
     build: Callable[[], Model]
-    function: Callable[..., Any]
+    function: ModelFunction
     arguments: Callable[[Data], Arguments]  # Those that hold the given data.
 
 
 def read(
-    model: Callable[..., Any],
-    args: Sequence[Any],
+    model: ModelFunction,
+    args: Sequence[object],
     kwargs: dict,
     plates: Callable[..., whole_plates] = whole_plates,
-    given: Sequence[Any] = (),
+    given: Sequence[AnyArray] = (),
 ) -> Reading:
     """Trace a model with its arrays abstract or, if it needs their values, concrete.
 
@@ -81,11 +82,11 @@ def read(
 
 
 def read_with(
-    model: Callable[..., Any],
-    arrays: list[Any],
-    merge: Callable[[Any], Arguments],
+    model: ModelFunction,
+    arrays: Data,
+    merge: Callable[[Data], Arguments],
     plates: Callable[..., whole_plates] = whole_plates,
-    leading: Sequence[Any] = (),
+    leading: Sequence[AnyArray] = (),
 ) -> Reading:
     """Trace twice: for the shapes of the unknowns, then with them as inputs."""
     reader = Reader(model, [*leading, *arrays], len(leading), merge, plates)
@@ -106,10 +107,10 @@ def read_with(
 class Reader:
     """One way to call a model, with the functions that are traced to read it."""
 
-    model: Callable[..., Any]
-    arrays: list[Any]
+    model: ModelFunction
+    arrays: Data
     leading: int  # The arrays that go to `plates`; the rest go to `merge`.
-    merge: Callable[[Any], Arguments]
+    merge: Callable[[Data], Arguments]
     plates: Callable[..., whole_plates]
     skeleton: Skeleton = field(default_factory=Skeleton)
     # NumPyro cannot give a site a value through two scans, so these are left random.

@@ -13,7 +13,7 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, Unit
 from numpyro.primitives import Messenger
 
-from cvi.graph.read.arguments import Arguments
+from cvi.graph.read.arguments import Arguments, ModelFunction
 from cvi.graph.read.sites import Site, is_discrete, unwrap
 
 Trace = dict[str, Site]
@@ -26,12 +26,12 @@ def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def this_step(site: Site) -> Any:
+def this_step(site: Site) -> jax.Array | slice:
     """Inside a scan, the index of the entry that a site takes from a stacked value."""
     return site["infer"].get("_scan_current_index", slice(None))
 
 
-def placeholder(site: Site) -> Any:
+def placeholder(site: Site) -> jax.Array | None:
     """Stand in for a latent whose value does not matter."""
     if not is_latent(site) or site["value"] is not None:
         return None
@@ -122,7 +122,7 @@ class noting_extras(Messenger):
 def isolated() -> Generator[None]:
     """Hide a model from the caller's handlers, and put off checking its parameters.
 
-    That check would run and compile eagerly, so `check.values` does it. Turning
+    That check would run and compile eagerly, so `check/values.py` does it. Turning
     validation off instead would change the model: a `log_prob` that it calls would no
     longer be -inf outside the support. Other threads go on checking.
     """
@@ -144,11 +144,11 @@ def isolated() -> Generator[None]:
 
 
 def run(
-    model: Callable[..., Any],
+    model: ModelFunction,
     arguments: Arguments,
-    value_of: Callable,
+    value_of: Callable[[Site], object],
     plates: Messenger | None = None,
-    seed: Any = 0,
+    seed: int | jax.Array = 0,
 ) -> Trace:
     """Record one call of the model; `value_of` gives the value of a site, or None."""
     args, kwargs = arguments

@@ -7,22 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.constraints import Constraint
 
+from cvi.devices.arrays import Tree
 from cvi.graph.limits import declared
 from cvi.graph.read.terms import TERMS
 from cvi.graph.supports import same_support, unwrapped
 
-Site = dict[str, Any]
-PADDING = " (unused entries)"
+Site = dict[str, Any]  # NumPyro's message.
+PADDING = " (unused entries)"  # Ends the name of a factor that `padding` makes.
 
 
-def trailing(x: Any, ndim: int) -> Array:
+def trailing(x: ArrayLike, ndim: int) -> Array:
     """Append axes of length one."""
     return jnp.reshape(x, jnp.shape(x) + (1,) * ndim)
 
 
-def unwrap(fn: dist.Distribution) -> tuple[Any, Any]:
+def unwrap(
+    fn: dist.Distribution,
+) -> tuple[Any, Any]:
     """Strip `to_event`, `expand` and masks; the mask is None, False or by row."""
     if type(fn) not in (
         dist.Independent,
@@ -84,7 +89,7 @@ def density(site: Site, value: Any) -> dict[str, Any]:
     }
 
 
-def full_width(value: Any) -> Array:
+def full_width(value: ArrayLike) -> Array:
     """Give a value the full width, since densities negate and subtract it."""
     value = jnp.asarray(value)
     return value.astype(
@@ -108,7 +113,7 @@ def allows(site: Site, base: dist.Distribution, value: Array) -> Any:
     return jnp.all(inside, range(base.support.event_dim - base.event_dim, 0))
 
 
-def aligned(site: Site, support: Any) -> Any:
+def aligned(site: Site, support: Constraint) -> Constraint:
     """Line up with a site's value the bounds that scans have stacked."""
     leaves, tree = jax.tree.flatten(support)
     if len(leaves) != len(site.get("bounds", ())):
@@ -124,7 +129,7 @@ def aligned(site: Site, support: Any) -> Any:
     return tree.unflatten(map(place, leaves, site.get("bounds", ())))
 
 
-def support_of(site: Site) -> Any:
+def support_of(site: Site) -> Constraint:
     """A latent's support, lined up with the value that the trace holds."""
     if (support := site["fn"].support) is None:
         raise ValueError(
@@ -138,12 +143,12 @@ def is_discrete(site: Site) -> bool:
     return bool(getattr(site["fn"].support, "is_discrete", False))
 
 
-def substituted_support(site: Site) -> Any:
+def substituted_support(site: Site) -> Constraint:
     """A latent's support, lined up with the value that is substituted for it."""
     return as_executed(site, support_of(site))
 
 
-def as_executed(site: Site, tree: Any) -> Any:
+def as_executed(site: Site, tree: Tree) -> Tree:
     """Put what a reversed scan has stacked in the order that it is substituted in."""
     axes = [axis for axis, reverse in enumerate(site["scans"]) if reverse]
     return jax.tree.map(
@@ -151,7 +156,7 @@ def as_executed(site: Site, tree: Any) -> Any:
     )
 
 
-def kind(site: Site) -> type:
+def kind(site: Site) -> type[dist.Distribution]:
     """The class of a site's density; one that is masked out whole is flat."""
     base, mask = unwrap(site["fn"])
     return dist.ImproperUniform if mask is False else type(base)

@@ -73,6 +73,7 @@ def with_matrix(d: Any, value: Array) -> Terms:
     return of_multivariate_normal(d, value) | {f"given_{name}": getattr(d, name)}
 
 
+# By exact type, since a subclass may have another density.
 TERMS: dict[type, Callable[[Any, Array], Terms]] = {
     dist.Normal: of_normal,
     dist.LogNormal: of_log_normal,

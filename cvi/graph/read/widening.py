@@ -11,8 +11,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from cvi.devices.arrays import Tree
 from cvi.graph.primitives import bind, interpret, pullback, pullback_avals, words
 
+# The types that JAX has in place of each other, without and with `enable_x64`.
 WIDER = {
     np.dtype(a): np.dtype(b) for a, b in [("f4", "f8"), ("i4", "i8"), ("c8", "c16")]
 }
@@ -23,15 +25,15 @@ BITWISE = words("bitcast_convert_type nextafter random_seed shift_right_logical"
 
 class Traced(NamedTuple):
     closed: ClosedJaxpr
-    shapes: Any  # Of the results, in their pytree.
+    shapes: Tree  # Of the results, in their pytree.
 
 
-def jaxpr_of(function: Callable[..., Any], *args: Any) -> Traced:
+def jaxpr_of(function: Callable[..., Tree], *args: Tree) -> Traced:
     # JAX would answer a function that it has met before from its cache.
     return Traced(*jax.make_jaxpr(partial(function), return_shape=True)(*args))
 
 
-def retyped(tree: Any, types: dict[np.dtype, np.dtype]) -> Any:
+def retyped(tree: Tree, types: dict[np.dtype, np.dtype]) -> Tree:
     """The shapes of some arrays, in other types."""
 
     def shape(x: Any) -> jax.ShapeDtypeStruct:
@@ -146,6 +148,7 @@ def call_back(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
     ]
 
 
+# The primitives that `plain` cannot widen.
 SPECIAL_CASES: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(BITWISE, as_written),
     "custom_jvp_call": with_jvp,

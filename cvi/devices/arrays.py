@@ -1,0 +1,21 @@
+"""Arrays that may be on the host or on a device, and pytrees of them."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+AnyArray = jax.Array | np.ndarray
+Tree = Any  # A pytree, which may be a single leaf.
+T = TypeVar("T")
+
+
+def afresh(tree: T) -> T:
+    """Replace each NumPy array by a new view of it, which costs no copy.
+
+    JAX remembers the precision in which it has met an array, by its identity, and
+    would read it so again: in float32 during a fit, or in float64 after one.
+    """
+    return jax.tree.map(
+        lambda x: np.asarray(x).view() if isinstance(x, np.ndarray) else x, tree
+    )
