@@ -26,6 +26,7 @@ from cvi.messages.expected import Expected, Parameters, in_batches
 
 BUDGET = 3e6  # The work to spend on the draws of one estimate: a few milliseconds.
 FEWEST_DRAWS, MOST_DRAWS = 4, 64  # Averaging over steps does the rest.
+IMPOSSIBLE = 100.0  # Nats, at which no draw ever takes a state.
 MARGIN = 4 / 3  # A step this many times as long must still be in the domain.
 
 
@@ -210,6 +211,9 @@ class FamilyBlock(Block):
         table = batched(
             changed, jnp.arange(weights.size), batch_size(width * MOST_DRAWS)
         )
+        # An impossible state is only far worse than any other, so that η stays finite.
+        worst = jnp.min(table, where=jnp.isfinite(table), initial=jnp.inf)
+        table = jnp.where(jnp.isfinite(table), table, worst - IMPOSSIBLE)
         return jnp.sum(
             (weights - lax.stop_gradient(weights)) * table.reshape(weights.shape)
         )

@@ -66,7 +66,7 @@ class FieldBlock(Block):
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
         if self.joint.outer.size and not self.field.likelihoods:
             return Estimate(jnp.zeros(()), jnp.zeros(()), Messages([]), jnp.zeros(()))
-        placed = self.joint.place(inputs, q, self.joint.centre(q))
+        placed = self.joint.locate(inputs, q, self.joint.centre(q))
         refit = self.field.refit(inputs, placed.values, q[FIELD])
         if self.joint.outer.size:
             pairs = zip(refit.excess, self.field.likelihoods, strict=True)

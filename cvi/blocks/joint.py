@@ -18,9 +18,10 @@ from cvi.blocks.hierarchy import (
     moments,
     prior_moments,
 )
+from cvi.blocks.labels import label, probabilities
 from cvi.blocks.priors import Frame, Stray, prior_frame
 from cvi.graph.analyse.cost import Cost, cost
-from cvi.graph.model import Data, Factor, Model, Values
+from cvi.graph.model import Data, Factor, Model, Values, constrain
 from cvi.graph.packing import Packing
 from cvi.messages.quadrature import Pseudo
 
@@ -55,6 +56,11 @@ class Joint:
         """The part of θ that one Gaussian holds."""
         held = {site for block in self.members for site in block.sites}
         return Packing.of(self.model, [x for x in self.outer.names if x not in held])
+
+    @cached_property
+    def labels(self) -> dict[str, FamilyBlock]:
+        """The discrete members, by latent."""
+        return {block.latent: block for block in self.members if block.form.discrete}
 
     @cached_property
     def drawn(self) -> tuple[Factor, ...]:
@@ -129,10 +135,33 @@ class Joint:
     def centre(self, q: Q) -> Draw:
         drawn = self.member_draws(q, jax.random.key(0), CENTRE_PAIRS)
         middle = {name: x.mean(axis=0) for name, x in drawn.items()}
+        for name, block in self.labels.items():
+            middle[name] = probabilities(block.form, q[block.name]).argmax(axis=-1)
         return self.point(q[OUTER].mean if self.dense.size else jnp.zeros(0), middle)
 
-    def place(self, inputs: Inputs, q: Q, theta: Array | Draw) -> Placed:
-        point = theta if isinstance(theta, Draw) else Draw(self.outer.unpack(theta))
+    def member_value(
+        self, block: FamilyBlock, q: Q, theta: Array
+    ) -> tuple[Array, Array]:
+        """A member's latent at θ, and the log Jacobian of that."""
+        free, form = self.outer.unpack(theta), block.form
+        if form.discrete:
+            count = sum(free[name].size for name in self.labels)
+            return label(form, q[block.name], free[block.latent], count)
+        if block.free:
+            x = jnp.concatenate([free[site].ravel() for site in block.sites])
+            return x.reshape(form.shape), jnp.zeros(())
+        x, log_jacobian = constrain(form.family.support, free[block.latent])
+        return x, log_jacobian.sum()
+
+    def place(self, inputs: Inputs, q: Q, theta: Array) -> Placed:
+        labels = {n: self.member_value(x, q, theta) for n, x in self.labels.items()}
+        free = {n: x for n, x in self.outer.unpack(theta).items() if n not in labels}
+        states = {name: x for name, (x, _) in labels.items()}
+        placed = self.locate(inputs, q, Draw(free, states))
+        log_jacobian = sum((x for _, x in labels.values()), placed.log_jacobian)
+        return placed._replace(log_jacobian=log_jacobian)
+
+    def locate(self, inputs: Inputs, q: Q, point: Draw) -> Placed:
         free, values = dict(point.free), {**q.get(PARAMS, {}), **point.values}
         straightening, log_jacobian = 0.0, 0.0
         for name in filter(free.__contains__, self.outer.names):
@@ -153,7 +182,7 @@ class Joint:
 
     def search_density(self, inputs: Inputs, q: Q, point: Draw) -> Array:
         """L(θ), less any terms in closed form: what the blocks of θ are fitted to."""
-        placed = self.place(inputs, q, point)
+        placed = self.locate(inputs, q, point)
         density = self.density(self.drawn, inputs.data, placed)
         if self.field:
             density += self.field.search_bound(inputs, placed.values, q[FIELD])

@@ -64,7 +64,7 @@ class OuterBlock(GaussianBlock):
         gaussian, noise = q[self.name], jax.random.normal(key, (self.size,))
         log_q = (self.size - noise @ noise) / 2 - gaussian.entropy()
         own = Draw(self.joint.dense.unpack(gaussian.mean + gaussian.root @ noise))
-        placed = self.joint.place(inputs, q, earlier.join(own))
+        placed = self.joint.locate(inputs, q, earlier.join(own))
         free = {name: placed.free[name] for name in self.sites}
         return Draw(free, {}, log_q - placed.straightening)
 

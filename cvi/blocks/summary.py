@@ -15,7 +15,6 @@ from cvi.blocks.block import Inputs, Q
 from cvi.blocks.family import FamilyBlock
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import OUTER, Joint
-from cvi.graph.model import constrain
 
 PAIRS = 2048  # Of fixed draws, which give an sd to about 2%.
 CLOUD = 1e-2  # The sd about a point from which a family starts; m loses a smaller one.
@@ -45,6 +44,8 @@ def summarise(joint: Joint, inputs: Inputs, q: Q) -> Gaussian:
 
 def matched(block: FamilyBlock, draws: Array) -> Gaussian:
     """In unconstrained space, where the block's members stay independent."""
+    if block.form.discrete:
+        return Gaussian.around(np.zeros(draws[0].size), 1.0)
     if not block.free:
         draws = jnp.asarray(biject_to(block.form.family.support).inv(draws))
     x = draws.reshape(len(draws), math.prod(block.form.batch_shape), -1)
@@ -58,7 +59,7 @@ def log_fitted(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Array:
     """log q(θ) itself."""
     total = jnp.zeros(())
     for block in joint.members:
-        x, log_jacobian = value_of(block, joint, theta)
+        x, log_jacobian = joint.member_value(block, q, theta)
         total += block.form.log_density(q[block.name], x).sum() + log_jacobian
     if joint.dense.size:
         gaussian = q[OUTER]
@@ -68,24 +69,16 @@ def log_fitted(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Array:
     return total
 
 
-def value_of(block: FamilyBlock, joint: Joint, theta: Array) -> tuple[Array, Array]:
-    """A member's latent at θ, and the log Jacobian of that."""
-    if block.free:
-        x = theta[places(joint, block.sites)]
-        return x.reshape(block.form.shape), jnp.zeros(())
-    x, log_jacobian = constrain(
-        block.form.family.support, joint.outer.unpack(theta)[block.latent]
-    )
-    return x, log_jacobian.sum()
-
-
 def concentrate(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Q:
     """Each member's η for a small cloud about θ, by matching its statistics."""
     cloud = theta + CLOUD * jax.random.normal(jax.random.key(0), (PAIRS, len(theta)))
 
     def near(block: FamilyBlock) -> Array:
-        x = jax.vmap(lambda point: value_of(block, joint, point)[0])(cloud)
+        x = jax.vmap(lambda point: joint.member_value(block, q, point)[0])(cloud)
         family = block.form.family
-        return family.natural(family.statistics(x).mean(axis=0))
+        m = family.statistics(x).mean(axis=0)
+        if block.form.discrete:  # A sure label has no η.
+            m = (1 - CLOUD) * m + CLOUD / block.form.num_points
+        return family.natural(m)
 
     return {block.name: near(block) for block in joint.members}

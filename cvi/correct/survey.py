@@ -36,9 +36,11 @@ def survey_starts(
     best, blocks, rivals = search.best, plan.factorised, 0
     others = [c for c in search.climbs if c is not best and c.elbo > best.elbo - FAR]
     confirmed = any(search.confirms(climb, best) for climb in others)
+    labels = {block.name for block in plan.joint.labels.values()}
+    continuous = {block.name for block in plan.joint_blocks} - labels
     for climb in filter(search.has_ended, others):
         lag, apart = best.elbo - climb.elbo, search.apart(climb, best)
-        if set(apart) - {block.name for block in plan.joint_blocks}:
+        if set(apart) - continuous:
             rivals += lag < CLEARLY_WORSE / 2
         elif apart and outcome:
             other = View(view.maps, search.inputs, climb.state.q)

@@ -21,8 +21,13 @@ class Packing:
 
     @classmethod
     def of(cls, model: Model, names: Sequence[str]) -> "Packing":
+        """A discrete latent takes one place for each of its entries."""
+        latents = (model.latents[name] for name in names)
         return cls(
-            tuple((name, model.latents[name].free_shape or ()) for name in names)
+            tuple(
+                (x.name, x.shape if x.free_shape is None else x.free_shape)
+                for x in latents
+            )
         )
 
     @property

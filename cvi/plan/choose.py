@@ -1,6 +1,6 @@
 """Choose the blocks of q."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -19,7 +19,13 @@ from cvi.graph.packing import Packing
 from cvi.graph.supports import unwrapped
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
 from cvi.plan.field import find_field, widest_field
-from cvi.plan.joint import MAX_OUTER, describe_joint, joint_blocks, make_joint
+from cvi.plan.joint import (
+    MAX_OUTER,
+    can_condition,
+    describe_joint,
+    joint_blocks,
+    make_joint,
+)
 from cvi.plan.structure import StructureFinder
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
 
@@ -86,7 +92,8 @@ class Plan:
         likelihoods = joint.field.likelihoods if joint.field else ()
         supports = (unwrapped(latents[name].support) for name in joint.outer.names)
         scales = not any(type(x) is type(constraints.real) for x in supports)
-        return scales and all(x.predictor.log_concave for x in likelihoods)
+        concave = all(x.predictor.log_concave for x in likelihoods)
+        return scales and concave and not joint.labels
 
     @cached_property
     def bounded(self) -> bool:
@@ -126,8 +133,8 @@ class Plan:
     def wider(self) -> StructureFinder | None:
         """For the widest field, if this plan passes it over."""
         joint = self.joint
-        free = set(joint.sites) - self.choices.named
-        names = [name for name in self.model.latents if name in free]
+        held = held_by_family(self.model, joint.sites, self.choices)
+        names = in_order(self.model, set(joint.sites) - held)
         field = widest_field(self.model, names) if joint.outer.size else None
         larger = field and set(field.packing.names) & set(joint.outer.names)
         return StructureFinder(field) if field and larger else None
@@ -155,11 +162,12 @@ def make_plan(model: Model, choices: Choices) -> Plan:
             cut += names
         else:
             kept += names
-            mixed += names if choices.named.intersection(names) else ()
+            mixed += names if held_by_family(model, names, choices) else ()
     kept, cut, mixed = (in_order(model, names) for names in (kept, cut, mixed))
     factorised, projection = (by_family(model, x, choices) for x in (cut, mixed))
     candidates = projection.blocks if projection else ()
-    members = [block for block in candidates if choices.named.issuperset(block.sites)]
+    held = held_by_family(model, kept, choices)
+    members = [block for block in candidates if held.issuperset(block.sites)]
     joint = make_joint(model, kept, field_among(model, kept, choices), members)
     blocks = (*(factorised.blocks if factorised else ()), *joint_blocks(joint))
     if constants := constant_factors(model):
@@ -171,23 +179,29 @@ def is_better_cut(
     model: Model, names: tuple[str, ...], kept: Sequence[str], choices: Choices
 ) -> bool:
     """Whether a connected set gets a family block for each latent, and no field."""
-    named = [model.latents[name] for name in names if name in choices.named]
-    if len(named) == len(names) or wants_blocks(model, names):
+    held = held_by_family(model, names, choices)
+    if len(held) == len(names) or wants_blocks(model, names):
         return True
     if outer_size(model, [*kept, *names], choices) > MAX_OUTER:
         return True
-    if not named:
+    if not held:
         return False
-    if not choices.conditional or any(x.bounds & set(names) for x in named):
+    if not choices.conditional or any(model.latents[x].bounds & {*names} for x in held):
         return True
-    if field_among(model, names, choices):
-        return False
+    field = field_among(model, names, choices)
+    if labels := [model.latents[x] for x in held if model.latents[x].discrete]:
+        return not (field and can_condition(make_joint(model, names, field), labels))
     # With no field to keep, coordinate ascent in closed form is what was asked for.
-    blocks = by_family(model, names, choices)
+    blocks = None if field else by_family(model, names, choices)
     return bool(blocks) and all(block.conjugate for block in blocks.blocks)
 
 
-def in_order(model: Model, names: Sequence[str]) -> tuple[str, ...]:
+def held_by_family(model: Model, names: Sequence[str], choices: Choices) -> set[str]:
+    """The latents that have a family block in any plan."""
+    return {x for x in names if x in choices.named or model.latents[x].discrete}
+
+
+def in_order(model: Model, names: Collection[str]) -> tuple[str, ...]:
     return tuple(name for name in model.latents if name in names)
 
 
@@ -201,7 +215,8 @@ def by_family(
 
 def field_among(model: Model, names: Sequence[str], choices: Choices) -> Field | None:
     find = widest_field if choices.wide else find_field
-    free = [name for name in names if name not in choices.named]
+    held = held_by_family(model, names, choices)
+    free = [name for name in names if name not in held]
     return find(model, free) if choices.field else None
 
 

@@ -53,7 +53,7 @@ class Factorised:
 def wants_blocks(model: Model, names: tuple[str, ...]) -> bool:
     """Whether a connected set of latents is best fitted by family blocks alone."""
     latents = [model.latents[name] for name in names]
-    if any(map(has_no_free_form, latents)):
+    if any(same_support(x.support, constraints.sphere) for x in latents):
         return True
     if len(names) == 1 and not same_support(latents[0].support, constraints.real):
         return is_conjugate(model, latents[0])

@@ -20,6 +20,7 @@ from cvi.graph.analyse.rewrite import split
 from cvi.posterior.part import Draws, Part
 
 STATIC = {"static": True}
+UNSEEN = 1e-9  # The mass left to states that no draw took, so that logits are finite.
 
 
 @jax.tree_util.register_dataclass
@@ -56,8 +57,14 @@ class Members(Part):
         """The members whose statistics have the means that these draws give them."""
         x, family = draws[self.site], self.family
         x = x if self.axis == -1 else np.moveaxis(x, self.axis + 1, -1)
-        eta = jax.jit(lambda x: family.natural(family.statistics(x).mean(axis=0)))(x)
-        return replace(self, eta=np.asarray(eta))
+        stray = UNSEEN if x.dtype.kind == "i" else 0.0
+
+        def match(x: Array) -> Array:
+            m = family.statistics(x).mean(axis=0)
+            any_m = family.expectation(jnp.asarray(family.initial()))
+            return family.natural(m + stray * (any_m - m))
+
+        return replace(self, eta=np.asarray(jax.jit(match)(x)))
 
     def marginal(self, site: str) -> dist.Distribution | None:
         if self.axis != -1:

@@ -32,6 +32,7 @@ from cvi.posterior.interpolated import Interpolated
 from cvi.posterior.marginals import Bounded, Members
 from cvi.posterior.particles import DrawnField, Particles
 from cvi.posterior.posterior import Posterior
+from cvi.posterior.projected import Projected
 from cvi.results.outline import SiteOutline
 from cvi.results.rows import Checksum
 from cvi.results.signature import Blank, BlankFrame, Signature
@@ -63,6 +64,7 @@ TYPES: dict[str, type] = {
     "part.particles": Particles,
     "part.drawn_field": DrawnField,
     "part.interpolated": Interpolated,
+    "part.projected": Projected,
     "precision.dense": DenseFactor,
     "precision.blocks": BlockFactor,
     "precision.band": BandFactor,

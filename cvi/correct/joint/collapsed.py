@@ -73,7 +73,7 @@ def tilted(view: View, corrector: Corrector) -> Outcome:
 def on_grid(view: View, corrector: Corrector, corrected: bool) -> Outcome | None:
     """None if no affordable grid holds the posterior of θ."""
     space = view.collapsed()
-    if space.size > grids.MAX_SIZE:
+    if space.size > grids.MAX_SIZE or view.maps.joint.labels:
         return None
     spacing, basis = 1.0 if space.size > 1 else 0.5, grids.axes_for(view.outer.root)
     grid = grids.Grid(space, corrector.watch, spacing, basis)

@@ -84,7 +84,7 @@ def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
     damped = dict(values)
     for name in filter(entering.__contains__, joint.effects):
         if unwrapped(joint.model.latents[name].support) == constraints.positive:
-            middle = joint.place(inputs, q, joint.centre(q)).values[name]
+            middle = joint.locate(inputs, q, joint.centre(q)).values[name]
             change = jnp.log(values[name] / middle)
             damped[name] = middle * jnp.exp(FOLLOWED * jnp.tanh(change / FOLLOWED))
     return damped

@@ -59,7 +59,8 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
     """Take the cheapest way that meets the aim."""
     joint, space, sample = view.maps.joint, view.whole(), None
     drawable = space.size - joint.outer.size <= MAX_DRAWN
-    can_move = corrector.can_move(space.size, GRADIENT * view.work)
+    # Labels make the density jump, where chains would stick unseen.
+    can_move = not joint.labels and corrector.can_move(space.size, GRADIENT * view.work)
     if not joint.outer.size:
         sample = corrector.first_draws(space)
         found = as_fitted(view, corrector, sample)

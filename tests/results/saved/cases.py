@@ -194,6 +194,7 @@ CASES = {
     "counts": Case(counts, (np.arange(6) % 2, np.array([9, 2, 12, 1, 8, 3]))),
     "spread": Case(spread, (wave(2),)),
     "large": Case(spread, (np.ones(3001),)),
+    "projected": Case(spread, (wave(2),), {"families": {"tau": families.Gamma}}),
     "skewed": Case(skewed, (np.zeros(3, int),)),
     "trend": Case(trend, (YEARS, (YEARS - 2020) ** 2)),
 }
@@ -206,6 +207,8 @@ def draws(fit):
 
 
 def cut_down(part):
+    if hasattr(part, "whole"):
+        return replace(part, whole=cut_down(part.whole))
     if len(getattr(part, "weights", ())) < 100:
         return part
     more = ("nodes", "blend") if hasattr(part, "nodes") else ("mean", "precision")
