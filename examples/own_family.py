@@ -2,6 +2,7 @@
 
 The Pareto family on x > 1 has T(x) = log x and η = −α − 1. Everything else that CVI
 needs, from the entropy to the natural gradient, follows from its log-partition.
+The prior and the likelihood are affine in log x, so the fit is exact in one step.
 """
 
 from dataclasses import dataclass

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from cvi import families
 from cvi.devices.sharded import fetch
@@ -16,9 +17,11 @@ from cvi.graph.model import Data
 from cvi.messages.beliefs import GAMMA_SIGNS, GAUSSIANS, Form
 from cvi.messages.expected import Expected
 
+# A Gaussian starts narrow, so that the next block reads it as a point and not as noise.
 FIRST_PRECISION = 100.0
-CONFIDENCE = 12.0  # The logit of a starting label.
-MAX_POINTS, NUM_REFINEMENTS = 5000, 10  # For k-means.
+CONFIDENCE = 12.0  # The logit of a starting label: each other state has 6e-6.
+# For k-means, whose labels only start a fit: a subsample and a few rounds will do.
+MAX_POINTS, NUM_REFINEMENTS = 5000, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +75,7 @@ class Starter:
         return (logits[:, :-1] - logits[:, -1:]).reshape(self.form.eta_shape)
 
     @cached_property
-    def observations(self) -> Callable[[Data], Any] | None:
+    def observations(self) -> Callable[[Data], Array] | None:
         """A function that lists the observed numbers that each element explains."""
         for term in self.terms:
             for selection in term.summed:
@@ -91,12 +94,12 @@ def is_measured(term: Expected) -> bool:
     return factor.observed and not factor.value.unknowns and not nominal
 
 
-def by_element(term: Expected, selection: Selection, data: Data) -> Any:
+def by_element(term: Expected, selection: Selection, data: Data) -> Array:
     factor = term.factor
     shape = factor.log_prob.shape + factor.event_shape
-    value = jax.numpy.broadcast_to(term.model.evaluate(factor.value, data, {}), shape)
+    value = jnp.broadcast_to(term.model.evaluate(factor.value, data, {}), shape)
     axes = [axis - len(factor.event_shape) for axis in selection.axes.values()]
-    value = jax.numpy.moveaxis(value, axes, range(len(axes)))
+    value = jnp.moveaxis(value, axes, range(len(axes)))
     return value.reshape(selection.node.size, -1)
 
 

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import Polynomial
 
+# The least order at which the series is summed, and its terms. The first one left out
+# is then of the order of 20⁻¹¹, or 5e-15.
 DEBYE_ORDER = 20
 DEBYE_TERMS = 10
 

@@ -14,7 +14,7 @@ from cvi.families import Family
 from cvi.families.arrays import unpack
 
 Generator = np.random.Generator
-TINY = np.finfo(float).tiny
+TINY = np.finfo(float).tiny  # The least draw, since zero is outside the supports.
 
 
 def symmetric(packed: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 if TYPE_CHECKING:
     from cvi.families.family import Family
 
-MAX_TRIALS = 500
+MAX_TRIALS = 500  # Steps and halvings; it ends the search where no member has this m.
 
 
 class Point(NamedTuple):

@@ -12,8 +12,8 @@ from numpyro.distributions.util import validate_sample
 
 from cvi.families.bessel import normaliser
 
-NUM_NODES = 32
-TAIL_WIDTH = 10  # in standard deviations of the angle
+NUM_NODES = 32  # of Gauss-Legendre, over a tail that is smooth and nearly Gaussian
+TAIL_WIDTH = 10  # in standard deviations of the angle, where a Gaussian is at e⁻⁵⁰
 
 
 def _versine(angle: jax.Array) -> jax.Array:

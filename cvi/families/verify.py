@@ -1,26 +1,27 @@
 """Check that the methods of a user's family describe one and the same density."""
 
 from contextlib import suppress
-from functools import lru_cache
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions.constraints import Constraint
 
 from cvi.families.family import Family
 from cvi.families.host import draw_members
 
-MEMBERS, DRAWS, TOLERANCE = 6, 4, 1e-4
+MEMBERS, DRAWS = 6, 4  # A slip in a formula shows at almost any member and draw.
+TOLERANCE = 1e-4  # Loose, as some special functions keep few digits.
 LAWS = {
     "log_partition": "η · statistics(x) − log_partition(η) must equal "
     "distribution(η).log_prob(x), with every constant",
     "expectation": "expectation(η) must be the gradient of log_partition",
     "entropy": "entropy(η) must be log_partition(η) − η · expectation(η)",
+    "support": "distribution(η) must reach the bounds of `support`",
 }
 
 
-@lru_cache(maxsize=64)
 def broken_law(family: Family) -> str | None:
     """Describe the first law that fails at some members near the initial one."""
     rng = np.random.default_rng(0)
@@ -53,4 +54,22 @@ def both_sides(family: Family, eta: jax.Array, x: jax.Array) -> dict[str, tuple]
     log_q = jnp.sum(eta * family.statistics(x), -1) - family.log_partition(eta)
     with suppress(NotImplementedError):  # The distribution may only be a sampler.
         sides["log_partition"] = log_q, family.distribution(eta).log_prob(x)
-    return sides
+    # The other laws hold at the draws of a distribution that covers too little.
+    narrowed = shortfall(family.distribution(eta).support, family.support)
+    return sides | {"support": (narrowed, 0.0)}
+
+
+def shortfall(part: Constraint | None, whole: Constraint) -> jax.Array | float:
+    """How far the bounds that one support states lie inside those of another."""
+    gap = 0.0
+    for end, sign in (("lower_bound", 1), ("upper_bound", -1)):
+        if (bound := getattr(elementwise(part), end, None)) is not None:
+            limit = getattr(elementwise(whole), end, -sign * jnp.inf)
+            gap += jnp.max(
+                jnp.where(sign * bound > sign * limit, abs(bound - limit), 0)
+            )
+    return gap
+
+
+def elementwise(support: Constraint | None) -> Constraint | None:
+    return getattr(support, "base_constraint", support)

@@ -23,7 +23,7 @@ from cvi.messages.span import Readout, Span
 
 
 @dataclass(frozen=True)
-class Joint:
+class OfVector:
     """A function of one vector, whose symbols are indexed by their place in it."""
 
     formula: Formula
@@ -32,14 +32,14 @@ class Joint:
 # What an expectation is asked of. A number p is xᵖ and a formula is a function of its
 # one symbol, for each element. The names are "variance", "covariance", "inverse",
 # "logdet", and "gaussian" for a latent whose exponentials are to be averaged.
-Statistic = float | Formula | Joint | str
+Statistic = float | Formula | OfVector | str
 Need = Statistic | tuple[str, int]  # Or ("axis", a), if elements along a are paired.
 LOG = algebra.log(variable(0, (0.0, math.inf)))
 LOG1P = algebra.log(1 + variable(0, (-1.0, math.inf)))
 LOG1M = algebra.log(1 - variable(0, (0.0, 1.0)))
 COS, SIN = algebra.circle(variable(0, algebra.UNBOUNDED))
 
-NODES, WEIGHTS = hermite(32)
+NODES, WEIGHTS = hermite(32)  # Less the far ones, 26; an even number avoids zero.
 
 # Statistics that are not read from their code: a formula for each entry of a packed
 # matrix would take long, and formulas know no determinant, nor that 0² = 0 and 1² = 1.
@@ -54,6 +54,7 @@ DECLARED: dict[type[Family], dict[Statistic, Callable[[Any], Array]]] = {
     },
     families.Wishart: {1.0: lambda m: m[0], "logdet": lambda m: m[1]},
 }
+# The power of x that is a gamma variable.
 GAMMA_SIGNS: dict[type, int] = {families.Gamma: 1, families.InverseGamma: -1}
 GAUSSIANS = (families.Normal, families.MultivariateNormal)
 DISCRETE = (families.Bernoulli, families.Categorical)
@@ -136,7 +137,7 @@ class Form:
         if isinstance(statistic, str):
             return self.spread(statistic)
         elements = self.span.elements
-        if isinstance(statistic, Joint):
+        if isinstance(statistic, OfVector):
             places = {x: elements[x.index] for x in statistic.formula.symbols}
             return self.span.readout([substitute(statistic.formula, places)], ())
         functions = [applied(statistic, x) for x in elements]
@@ -178,11 +179,11 @@ class Form:
         mean = kind in (families.Beta, families.Dirichlet) and statistic == 1.0
         return elementwise or mean or self.is_sufficient(statistic)
 
-    def place(self, x: Any) -> Any:
+    def place(self, x: Array) -> Array:
         """Move the family's last axis to where the latent has it."""
         return x if self.axis == -1 else jnp.moveaxis(x, -1, self.axis)
 
-    def unplace(self, x: Any) -> Any:
+    def unplace(self, x: Array) -> Array:
         return x if self.axis == -1 else jnp.moveaxis(x, self.axis, -1)
 
     def typed(self, x: Array) -> Array:
@@ -213,7 +214,7 @@ class Belief(NamedTuple):
             value = with_value(value, getattr(family.distribution(self.eta), name))
         if statistic == "covariance":
             return jnp.moveaxis(value, -2, self.form.axis % len(self.form.shape))
-        whole = statistic == "logdet" or isinstance(statistic, Joint)
+        whole = statistic == "logdet" or isinstance(statistic, OfVector)
         return value if whole else self.form.place(value)
 
     def other_moment(self, statistic: Statistic) -> Array:

@@ -18,19 +18,19 @@ from cvi.graph.expression import Node, ancestry, evaluate
 from cvi.messages.moments import (
     POWERS,
     SIGNS,
-    Moments,
     NoClosedForm,
     exponent,
     parse,
     remembered,
     source_axis,
 )
+from cvi.messages.termwise import Termwise
 
-MAX_ENTRIES = 30_000_000  # Of a dense covariance or Jacobian.
-PAIRED = 50  # An `einsum` label that no axis has.
+MAX_ENTRIES = 30_000_000  # Of a dense covariance or Jacobian: 240 MB in float64.
+PAIRED = 50  # An `einsum` label that no axis has; NumPy allows labels up to 51.
 
 
-class Expectation(Moments):
+class Expectation(Termwise):
     """All the expectations that the rules may ask for."""
 
     def by_formula(self, node: Node, axis: int | None) -> Array:
@@ -40,7 +40,6 @@ class Expectation(Moments):
 
     @remembered(by_formula)
     def covariance(self, node: Node, axis: int | None) -> Array:
-        """The covariance along an axis, or the variance if there is none."""
         if not self.random(node):
             return jnp.zeros((1,) * len(node.shape))
         if axis is not None and node.shape[axis] == 1:

@@ -12,7 +12,7 @@ from jax import Array
 from cvi import families
 from cvi.families import Family
 
-BOOST = 6
+BOOST = 6  # The least shape at which `log_gamma_quantile` keeps its stated error.
 # Cornish and Fisher: a gamma quantile is Σ a^(1 − j/2) P_j(n), for a normal quantile n.
 POLYNOMIALS = (
     np.array([1]),

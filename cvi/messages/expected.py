@@ -7,7 +7,7 @@ of it; else it enters through its moments; and only if those fail is it sampled.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,14 @@ from cvi.graph.analyse.compact import expand
 from cvi.graph.analyse.selection import Selection, fills, find_selection
 from cvi.graph.expression import Node, ancestry
 from cvi.graph.model import Data, Factor, Model, Values
-from cvi.messages.beliefs import Belief, with_value
+from cvi.messages.beliefs import Belief, Form, Need, with_value
 from cvi.messages.covariances import Expectation
 from cvi.messages.moments import NoClosedForm, remembered
 from cvi.messages.rules import RULES
 
 Parameters = Mapping[str, tuple[Array, Array]]  # η and m, by latent.
+Believe = Callable[[Form, Array, Array], Belief]
+Xs = TypeVar("Xs")  # A pytree, whole or at one index of its first axis.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +35,10 @@ class Expected:
 
     model: Model
     factor: Factor
-    forms: Mapping[str, Any]  # Of the latents that the factor touches.
+    forms: Mapping[str, Form]  # Of the latents that the factor touches.
     summed: tuple[Selection, ...] = ()
     sampled: tuple[str, ...] = ()
-    needs: frozenset[tuple[str, Any]] = frozenset()  # The moments in use, by latent.
+    needs: frozenset[tuple[str, Need]] = frozenset()  # The moments in use, by latent.
 
     @property
     def quadrature(self) -> list[str]:
@@ -60,7 +62,7 @@ class Expected:
         return self.total(data, values, random)
 
     @cached_property
-    def total(self) -> Any:
+    def total(self) -> Callable[[Data, Values, Parameters], Array]:
         def total(data: Data, values: Values, parameters: Parameters) -> Array:
             beliefs = {n: Belief(self.forms[n], *x) for n, x in parameters.items()}
             return self.integrate(data, values, beliefs, set())
@@ -68,7 +70,11 @@ class Expected:
         return jax.jit(total)
 
     def integrate(
-        self, data: Data, values: Values, beliefs: Mapping, needs: set
+        self,
+        data: Data,
+        values: Values,
+        beliefs: Mapping[str, Belief],
+        needs: set[tuple[str, Need]],
     ) -> Array:
         """Sum the rows, and add the moments that this took to `needs`."""
         width = self.factor.log_prob.size * int(np.prod(self.factor.event_shape))
@@ -130,6 +136,7 @@ class Expected:
 
 @remembered(lambda e, log_prob, _: e.mean(log_prob))
 def by_rule(e: Expectation, log_prob: Node, factor: Factor) -> Array:
+    """The rows by their distribution's rule, or else by its own density."""
     terms = rule_terms(factor)
     e.require_independent(*terms.values())
     rows = e.within(factor.in_support, RULES[factor.kind].rows(e, **terms))
@@ -139,7 +146,7 @@ def by_rule(e: Expectation, log_prob: Node, factor: Factor) -> Array:
     return weight * jnp.where(weight == 0, 0.0, rows)
 
 
-def in_batches(function: Callable[[Any], Any], xs: Any, width: int) -> Any:
+def in_batches(function: Callable[[Xs], Array], xs: Xs, width: int) -> Array:
     """Map in bounded memory, for the gradient too."""
     batch = batch_size(width)
     if len(jax.tree.leaves(xs)[0]) > batch:
@@ -175,7 +182,7 @@ def row_terms(factor: Factor) -> dict[Node, int]:
 
 
 def expect(
-    model: Model, factor: Factor, forms: Mapping[str, Any], believe: Any = Belief
+    model: Model, factor: Factor, forms: Mapping[str, Form], believe: Believe = Belief
 ) -> Expected:
     """Find the means for a factor, giving up on closed forms one obstacle at a time."""
     forms = {
@@ -216,7 +223,7 @@ def in_order(selections: list[Selection]) -> tuple[Selection, ...]:
     )
 
 
-def probe(expected: Expected, believe: Any) -> frozenset[tuple[str, Any]]:
+def probe(expected: Expected, believe: Believe) -> frozenset[tuple[str, Need]]:
     """Trace an expectation, to learn which moments it needs."""
     model, needs = expected.model, set()
 

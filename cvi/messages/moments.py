@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
 from cvi.families.arrays import cholesky, inverse, log_determinant
 from cvi.graph.analyse import compact
@@ -24,17 +25,14 @@ from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.axes import carried
 from cvi.graph.analyse.selection import moved
 from cvi.graph.expression import Equation, Node, ancestry
-from cvi.graph.primitives import ELEMENTWISE
-from cvi.graph.supports import RESHAPES, literal
-from cvi.messages import algebra
-from cvi.messages.algebra import Atom, Formula, Monomial, Unreadable
-from cvi.messages.beliefs import LOG, LOG1P, Joint, Statistic, applied
-from cvi.messages.expansion import Expansion, component, operation, stated
+from cvi.graph.supports import literal
+from cvi.messages.algebra import Formula
+from cvi.messages.beliefs import LOG, LOG1P, Belief, Need, Statistic
+from cvi.messages.expansion import operation, stated
 
 EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 SIGNS = {"add": (1, 1), "add_any": (1, 1), "sub": (1, -1), "neg": (-1,)}
 POWERS = {"mul": (1, 1), "div": (1, -1)}  # Of each operand in a product.
-ORDERS = {"ge": 1, "gt": 1, "le": -1, "lt": -1}  # The sign of left − right, if true.
 
 Way = Callable[..., Any]  # From `Moments` and a node to an expectation.
 
@@ -97,12 +95,25 @@ def safe_log(x: Array) -> Array:
 class Moments(ABC):
     """Expectations over the latents in `beliefs`, given `values` for the rest."""
 
-    def __init__(self, values: Mapping[Node, Any], beliefs: Mapping[str, Any]) -> None:
-        self.values, self.beliefs = dict(values), beliefs
+    def __init__(
+        self, values: Mapping[Node, ArrayLike], beliefs: Mapping[str, Belief]
+    ) -> None:
+        self.values: dict[Node, Any] = dict(values)
+        self.beliefs = beliefs
         self.memory: dict[tuple, Any] = {}
-        self.needs: set[tuple[str, Any]] = set()  # Each latent's statistics in use.
-        supports = {name: belief.form.support for name, belief in beliefs.items()}
-        self.expansion = Expansion(supports, values)
+        self.needs: set[tuple[str, Need]] = set()  # Each latent's statistics in use.
+
+    @abstractmethod
+    def of(self, node: Node, function: float | Formula) -> Array:
+        """The expectation of a power or a function of each element, by its formula."""
+
+    @abstractmethod
+    def is_certain(self, node: Node, outcome: bool) -> Array | bool:
+        """Where a predicate has an outcome on the whole of the latents' supports."""
+
+    @abstractmethod
+    def covariance(self, node: Node, axis: int | None) -> Array:
+        """The covariance along an axis, or the variance if there is none."""
 
     def random(self, node: Node) -> frozenset[str]:
         return node.unknowns.intersection(self.beliefs)
@@ -113,9 +124,7 @@ class Moments(ABC):
             raise NoClosedForm(self.random(node))
         for equation in ancestry([node], self.values):
             inputs = [self.values.get(x, x.constant) for x in equation.inputs]
-            if any(
-                x is None for x in inputs
-            ):  # It reads a latent beside its selection.
+            if any(x is None for x in inputs):  # A latent, beside its selection.
                 raise NoClosedForm(node.unknowns)
             results = compact.apply(equation, inputs)
             self.values.update(zip(equation.outputs, results, strict=True))
@@ -131,7 +140,7 @@ class Moments(ABC):
                 raise NoClosedForm(names & seen)
             seen |= names
 
-    def note(self, name: str, statistic: Statistic) -> Any:
+    def note(self, name: str, statistic: Statistic) -> Belief:
         """Record that a statistic is needed, and return the belief that supplies it."""
         if not self.beliefs[name].form.supplies(statistic):
             raise NoClosedForm([name])
@@ -168,10 +177,11 @@ class Moments(ABC):
         if name in SIGNS:
             terms = zip(SIGNS[name], map(self.mean, inputs), strict=True)
             return functools.reduce(jnp.add, (x if s > 0 else -x for s, x in terms))
-        if (
-            name in ("reduce_sum", "cumsum", "dot_general")
-            and node.aval.dtype == float_type()
-        ):
+        if name in (
+            "reduce_sum",
+            "cumsum",
+            "dot_general",
+        ) and node.aval.dtype == jnp.result_type(float):
             self.require_independent(*inputs)
             return self.move(node, dict(enumerate(map(self.mean, inputs))))
         if name == "log":
@@ -226,9 +236,6 @@ class Moments(ABC):
     def variance(self, node: Node) -> Array:
         return self.covariance(node, None)
 
-    @abstractmethod
-    def covariance(self, node: Node, axis: int | None) -> Array: ...
-
     @remembered(lambda e, node: e.of(node, LOG))
     def log(self, node: Node) -> Array:
         """E log x."""
@@ -244,152 +251,10 @@ class Moments(ABC):
             return self.mean(inputs[0])
         return self.elementwise(node, LOG, self.log)
 
-    @remembered()
-    def of(self, node: Node, function: float | Formula) -> Array:
-        """The expectation of a power or a function of each element, by its formula."""
-        if not self.random(node):
-            x = self.known(node)
-            if isinstance(function, Formula):
-                return evaluate(function, lambda _: x)
-            return raised(x, function)
-        try:
-            mean = self.integrate(applied(function, self.expansion(node)))
-        except Unreadable:
-            raise NoClosedForm(self.random(node)) from None
-        return with_rank(mean, len(node.shape))
-
-    def integrate(self, formula: Formula) -> Array:
-        """Gather the terms that differ only in their function of one variable.
-
-        Each such function must be affine in m, though its own terms need not be.
-        """
-        groups: dict[tuple[frozenset[Atom], Monomial], Formula] = {}
-        for monomial, c in formula.terms:
-            first = next((atom for atom, _ in monomial if atom.random), None)
-            symbols = self.variable(first, formula) if first else frozenset()
-            own = tuple(x for x in monomial if x[0].symbols <= symbols)
-            key = symbols, tuple(x for x in monomial if x not in own)
-            groups[key] = groups.get(key, Formula()) + algebra.term(c, own)
-        parts = []
-        for (symbols, rest), function in groups.items():
-            others = algebra.term(1, rest)
-            if not symbols:
-                parts.append(evaluate(function * others, self.value))
-                continue
-            if self.latents(others.symbols) & self.latents(symbols):
-                raise NoClosedForm(self.latents(symbols))
-            mean = self.of_variable(function)
-            parts.append(mean * self.integrate(others) if rest else mean)
-        return functools.reduce(jnp.add, parts) if parts else jnp.zeros(())
-
-    def value(self, symbol: Atom) -> Array:
-        return self.known(self.expansion.nodes[symbol.index])
-
-    def latents(self, symbols: Iterable[Atom]) -> frozenset[str]:
-        nodes = (self.expansion.nodes[symbol.index] for symbol in symbols)
-        return frozenset().union(*map(self.random, nodes))
-
-    def place(self, symbol: Atom) -> int | None:
-        """The place of a symbol in a vector whose statistics tell places apart."""
-        place = component(self.expansion.nodes[symbol.index]) if symbol.random else None
-        if place is None:
-            return None
-        (name,) = self.latents([symbol])
-        return place if self.beliefs[name].form.has_places else None
-
-    def variable(self, atom: Atom, formula: Formula) -> frozenset[Atom]:
-        """A random symbol of an atom, with any others that are places in its vector."""
-        first = min(symbol for symbol in atom.symbols if symbol.random)
-        if self.place(first) is None:
-            return frozenset([first])
-        placed = (x for x in formula.symbols if self.place(x) is not None)
-        return frozenset(
-            x for x in placed if self.latents([x]) == self.latents([first])
-        )
-
-    def of_variable(self, function: Formula) -> Array:
-        symbol = min(function.symbols)
-        node = self.expansion.nodes[symbol.index]
-        if self.place(symbol) is not None:
-            places = {
-                x: algebra.variable(self.place(x) or 0, x.bounds)
-                for x in function.symbols
-            }
-            joint = Joint(algebra.substitute(function, places))
-            return self.note(min(node.unknowns), joint).moment(joint)
-        if not node.equation or moved(node.equation):
-            return self.elementwise(node, function, lambda x: self.of(x, function))
-        if node.equation.name in ELEMENTWISE:
-            raise NoClosedForm(self.random(node))
-        means = []  # Of a sum or a contraction, which only the laws reach.
-        for ((atom, p), *others), c in function.terms:
-            if others or (
-                atom != symbol
-                and (atom.name, atom.argument, p) != ("log", symbol.formula, 1)
-            ):
-                raise NoClosedForm(self.random(node))
-            means.append(
-                c * (self.power(node, p) if atom == symbol else self.log(node))
-            )
-        return functools.reduce(jnp.add, means)
-
     def within(self, predicate: Node, rows: Array, outcome: bool = True) -> Array:
         """E of a density that is −∞ unless a predicate has this outcome."""
         certain = self.is_certain(predicate, outcome)
         return rows if certain is True else jnp.where(certain, rows, -jnp.inf)
-
-    def is_certain(self, node: Node, outcome: bool) -> Array | bool:
-        """Where a predicate has an outcome on the whole of the latents' supports."""
-        if not self.random(node):
-            return self.raw(node) if outcome else jnp.logical_not(self.raw(node))
-        if (constant := self.expansion(node).constant) is not None:
-            return constant == outcome
-        name, inputs = parse(node)
-        if name == "not":
-            return self.is_certain(inputs[0], not outcome)
-        if name == ("and" if outcome else "or"):
-            return self.is_certain(inputs[0], outcome) & self.is_certain(
-                inputs[1], outcome
-            )
-        if (
-            name in (*RESHAPES, "reduce_and" if outcome else "reduce_or")
-            and inputs[0].aval.dtype == bool
-        ):
-            certain = with_rank(
-                self.is_certain(inputs[0], outcome), len(inputs[0].shape)
-            )
-            return self.move(node, {0: certain == outcome}) == outcome
-        if name in ORDERS:
-            left, right = map(self.expansion, inputs)
-            margin = (left - right) * (ORDERS[name] if outcome else -ORDERS[name])
-            strict = (name in ("gt", "lt")) == outcome
-            return with_rank(self.is_positive(margin, strict), len(node.shape))
-        raise NoClosedForm(self.random(node))
-
-    def is_positive(self, margin: Formula, strict: bool) -> Array:
-        """Where a + b xᵖ or a + b log x, for known a and b, is positive for every x.
-
-        An end of x's support at zero or infinity clears only data of one sign. The
-        expectation is then left to draws, as a q far from that end never meets it.
-        """
-        names = self.latents(margin.symbols)
-        varying = [(x, c) for x, c in margin.terms if any(atom.random for atom, _ in x)]
-        powers = [(atom, p) for x, _ in varying for atom, p in x if atom.random]
-        if len(powers) != 1 or not all(self.beliefs[n].form.decided for n in names):
-            raise NoClosedForm(names)
-        ((atom, p),), x = powers, min(powers[0][0].symbols).formula
-        logarithm = (atom.name, atom.argument, p) == ("log", x, 1)
-        a = margin - Formula(tuple(varying))
-        b = (margin - a) * algebra.term(1, [(atom, -p)])
-        ends = algebra.term(1, powers).bounds
-        worst = ends if b.constant is None else [ends[b.constant < 0]]
-        clears = any(math.isfinite(end) and (end or logarithm) for end in worst)
-        if not (clears and x.smooth and (logarithm or atom.formula == x)):
-            raise NoClosedForm(names)
-        offset, slope = evaluate(a, self.value), evaluate(b, self.value)
-        end = jnp.where(slope == 0, 0.0, jnp.where(slope > 0, *ends))
-        least = offset + slope * end
-        return jnp.where(strict & (slope == 0), least > 0, least >= 0)
 
     @remembered()
     def matrix(self, node: Node, sign: int) -> tuple[Array, Array]:
@@ -399,16 +264,14 @@ class Moments(ABC):
             x = self.known(node)
             x = compact.expand(x, (*x.shape[:-2], size, size))
             tril = cholesky((x + x.mT) / 2)
-            return x if sign > 0 else inverse(tril), log_determinant(tril)[
-                ..., None, None
-            ]
+            log_det = log_determinant(tril)[..., None, None]
+            return x if sign > 0 else inverse(tril), log_det
         equation = node.equation
         if equation is None:
             (name,) = node.unknowns
             log_det = self.note(name, "logdet").moment("logdet")[..., None, None]
-            return self.elementwise(
-                node, 1.0 if sign > 0 else "inverse", self.mean
-            ), log_det
+            statistic = 1.0 if sign > 0 else "inverse"
+            return self.note(name, statistic).moment(statistic), log_det
         if equation.name in POWERS:
             return self.scaled_matrix(equation, sign)
         if moved(equation) != [0] or not keeps_matrices(equation):
@@ -435,34 +298,6 @@ class Moments(ABC):
 def parse(node: Node) -> tuple[str | None, tuple[Node, ...]]:
     equation = node.equation
     return (operation(equation), equation.inputs) if equation else (None, ())
-
-
-def evaluate(formula: Formula, value: Callable[[Atom], Array]) -> Array:
-    """Compute a formula from the values of its symbols."""
-
-    def of_atom(atom: Atom) -> Array:
-        if atom.name == "symbol":
-            return value(atom)
-        x = evaluate(atom.argument, value)
-        if atom.name == "sum":
-            return x
-        return safe_log(x) if atom.name == "log" else getattr(lax, atom.name)(x)
-
-    total = jnp.zeros(())
-    for monomial, c in formula.terms:
-        factors = (raised(of_atom(atom), p) for atom, p in monomial)
-        total += math.prod(factors, start=c)
-    return total
-
-
-def with_rank(x: Array | bool, rank: int) -> Array:
-    """Add or drop leading axes of length one."""
-    shape = (1,) * rank + jnp.shape(x)
-    return jnp.reshape(x, shape[len(shape) - rank :])
-
-
-def float_type() -> Any:
-    return jnp.result_type(float)
 
 
 def raised(x: Array, p: float) -> Array:

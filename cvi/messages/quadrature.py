@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,12 @@ from cvi.graph.analyse.predictor import Predictor
 from cvi.graph.expression import ancestry, computes
 from cvi.graph.model import Data, Factor, Model, Values
 
-MIN_NODES = 8
-# Rows times nodes, and the most nodes: for one integral, and for one at each θ.
+MIN_NODES = 8  # However many rows: exact for polynomials up to degree 15.
+# Budgets, as rows times nodes and as the most nodes: for one integral, and for one at
+# each θ. Few rows get many nodes, since they leave their predictors wide.
 SINGLE, REPEATED = (200_000, 96), (30_000, 32)
 
+T = TypeVar("T")
 LogLikelihood = Callable[[Array], Array]  # From predictors to log densities, by row.
 
 
@@ -32,8 +34,8 @@ def hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
 class Pseudo(NamedTuple):
     """Gaussian pseudo-observations t(f) = exp(shift · f − ½ precision · f²)."""
 
-    shift: Any
-    precision: Any
+    shift: Array | np.ndarray
+    precision: Array | np.ndarray
 
     def log_density(self, f: Array) -> Array:
         return (self.shift - self.precision * f / 2) * f
@@ -46,9 +48,9 @@ class Marginals(NamedTuple):
     variance: Array
 
     @property
-    def floor(self) -> Any:
+    def floor(self) -> float:
         """A least variance, for finite derivatives where a row has no latent in it."""
-        return jnp.finfo(self.variance.dtype).eps
+        return float(jnp.finfo(self.variance.dtype).eps)
 
     @property
     def sd(self) -> Array:
@@ -113,7 +115,7 @@ class Likelihood:
         rows, pull = jax.vjp(function, f)
         return rows, pull(jnp.ones_like(rows))[0]
 
-    def at_nodes(self, function: Callable[[Array], Any], f: Marginals) -> Any:
+    def at_nodes(self, function: Callable[[Array], T], f: Marginals) -> T:
         """Evaluate a function of the predictors at every node."""
         batch = batch_size(self.factor.log_prob.size / 2)
         return batched(

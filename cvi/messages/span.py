@@ -44,11 +44,9 @@ class Span:
         self.elements = [
             variable(i, bounds) for i in range(1 if self.alike else x.size)
         ]
-        reader = Reader(
-            x, self.elements, same_support(family.support, constraints.simplex)
-        )
+        simplex = same_support(family.support, constraints.simplex)
         with jax.core.eval_context():
-            entries = reader(statistics).ravel()
+            entries = Entries(x, self.elements, simplex)(statistics).ravel()
         # Each row is a formula that equals zero, if "m" atoms stand for entries of T.
         self.rows: dict[Monomial, Formula] = {}
         for index, entry in enumerate(entries):
@@ -106,13 +104,14 @@ def treats_alike(equation: Equation) -> bool:
     return uniform and equation.name in ELEMENTWISE
 
 
-class Reader:
+class Entries:
     """Evaluate the nodes of T(x) on NumPy arrays of formulas."""
 
     def __init__(self, x: Node, elements: list[Formula], simplex: bool) -> None:
         shape = x.shape if len(elements) == x.size else (1,) * len(x.shape)
         self.values = {x: np.array(elements, object).reshape(shape)}
         self.counter = itertools.count()
+        # The last part of a simplex may be written as what the others leave.
         spelled = simplex and len(elements) > 1
         self.aliases = (
             {1 - algebra.total(elements[:-1]): elements[-1]} if spelled else {}

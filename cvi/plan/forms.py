@@ -18,14 +18,17 @@ from cvi.families.verify import broken_law
 from cvi.graph.model import Latent, Model
 from cvi.graph.supports import same_support
 from cvi.messages.algebra import Formula
-from cvi.messages.beliefs import Belief, Form, Statistic
+from cvi.messages.beliefs import Belief, Form, Need, Statistic
 from cvi.messages.expected import Expected, expect
 
-MAX_VECTOR = 100  # The longest axis to keep dense because a sum runs over it.
-MAX_SAMPLED_VECTOR = 16  # The same for an event that only Monte Carlo reaches.
-MAX_STATES = 100_000
+# The longest axis to keep dense because a sum runs over it. Each member then has 5,150
+# parameters, and a Cholesky factorisation in every step.
+MAX_VECTOR = 100
+# The same for an event that only Monte Carlo reaches, with a few dozen draws a step.
+MAX_SAMPLED_VECTOR = 16
+MAX_STATES = 100_000  # Each is one evaluation of every factor of the latent.
 GAMMA_PRIORS = (dist.Gamma, dist.Exponential, dist.Chi2)
-ELEMENTWISE = (  # The families whose statistics are functions of single elements.
+CANDIDATES = (  # The families whose statistics are functions of single elements.
     families.Beta,
     families.Dirichlet,
     families.Gamma,
@@ -54,7 +57,7 @@ class Undecided:
     @cached_property
     def candidates(self) -> list[Form]:
         kinds = (
-            kind for kind in ELEMENTWISE if same_support(self.support, kind.support)
+            kind for kind in CANDIDATES if same_support(self.support, kind.support)
         )
         return [Form(kind.for_event(self.shape), self.shape) for kind in kinds]
 
@@ -79,7 +82,7 @@ class Anything(NamedTuple):
 def survey(model: Model, names: Sequence[str]) -> list[Expected]:
     """Learn which moments each factor would need, whatever the families."""
     latents = [model.latents[name] for name in names]
-    forms = {
+    forms: dict[str, Any] = {  # An `Undecided` has what `expect` asks of a form.
         x.name: discrete_form(x) if x.discrete else Undecided(x.shape, x.support)
         for x in latents
     }
@@ -124,11 +127,11 @@ def choose_form(model: Model, latent: Latent, terms: Sequence[Expected]) -> Form
     return None
 
 
-def needs_of(name: str, terms: Sequence[Expected]) -> set:
+def needs_of(name: str, terms: Sequence[Expected]) -> set[Need]:
     return {need for term in terms for latent, need in term.needs if latent == name}
 
 
-def positive_family(prior: type, needs: set, drawn: bool) -> type[Family] | None:
+def positive_family(prior: type, needs: set[Need], drawn: bool) -> type[Family] | None:
     """A gamma variable's negative powers may have no mean; a log-normal's do."""
     powers = [need for need in needs if isinstance(need, float)]
     options = (
@@ -164,7 +167,7 @@ def dense_form(shape: tuple[int, ...], axis: int = -1) -> Form:
     return Form(families.MultivariateNormal(shape[axis]), shape, -1 if last else axis)
 
 
-def given_form(latent: Latent, choice: Any) -> Form:
+def given_form(latent: Latent, choice: Family | type[Family]) -> Form:
     """Check the user's choice of family for a latent."""
     kind = choice if isinstance(choice, type) else type(choice)
     if not issubclass(kind, Family):
@@ -204,6 +207,6 @@ def given_form(latent: Latent, choice: Any) -> Form:
 
 
 def given_forms(
-    model: Model, names: Sequence[str], given: Mapping[str, Any]
+    model: Model, names: Sequence[str], given: Mapping[str, Family | type[Family]]
 ) -> dict[str, Form]:
     return {n: given_form(model.latents[n], given[n]) for n in names if n in given}

@@ -1,5 +1,7 @@
 """A user's family for a conjugate pair is exact in one step."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,6 +117,13 @@ def test_data_that_cut_the_support_are_refused_by_the_same_program():
     assert fit(uniform_below, own.PARETO, Y).diagnostics.verdict == "exact"
     with pytest.raises(ValueError, match="finite ELBO"):
         fit(uniform_below, own.PARETO, np.array([0.3, 0.9, 1.0001, 0.2]))
+
+
+def test_a_family_that_covers_part_of_its_support_is_refused():
+    model = pair(lambda: dist.Gamma(2.0, 1.0), lambda x: dist.Exponential(x))
+    family = replace(own.PARETO, domain=dist.constraints.positive)
+    with pytest.raises(ValueError, match="must reach the bounds"):
+        fit(model, family, Y)
 
 
 def test_a_built_in_family_is_chosen_for_a_density_without_a_rule():
