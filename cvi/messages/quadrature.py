@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +34,8 @@ def hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
 class Pseudo(NamedTuple):
     """Gaussian pseudo-observations t(f) = exp(shift · f − ½ precision · f²)."""
 
-    shift: Array | np.ndarray
-    precision: Array | np.ndarray
+    shift: Any  # NumPy's arrays at a start, and JAX's after it.
+    precision: Any
 
     def log_density(self, f: Array) -> Array:
         return (self.shift - self.precision * f / 2) * f
