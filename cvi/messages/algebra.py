@@ -33,11 +33,22 @@ class Unreadable(Exception):
 class Formula:
     terms: tuple[tuple[Monomial, float], ...] = ()
 
+    def __hash__(self) -> int:
+        return self.digest
+
+    @cached_property
+    def digest(self) -> int:
+        """Kept, as formulas nest and are keys of each other's terms."""
+        return hash(self.terms)
+
     def __add__(self, other: "Formula | float") -> "Formula":
         return collect(self.terms + lift(other).terms)
 
     def __mul__(self, other: "Formula | float") -> "Formula":
         other = lift(other)
+        for x, y in ((self, other), (other, self)):
+            if (c := y.constant) is not None:
+                return x if c == 1 else collect((z, a * c) for z, a in x.terms)
         if min(len(self.terms), len(other.terms)) > 1:
             affordable(len(self.terms) * len(other.terms))
         return total(term(a * b, x + y) for x, a in self.terms for y, b in other.terms)
@@ -54,6 +65,8 @@ class Formula:
         return -self + other
 
     def __pow__(self, p: float) -> "Formula":
+        if p == 1:
+            return self
         if p % 1:
             c, powers = positive_parts(self)
         elif p >= 0 and len(self.terms) != 1:
@@ -120,7 +133,9 @@ class Atom:
 
     @property
     def formula(self) -> Formula:
-        return term(1, [(self, 1)])
+        return (
+            self.argument if self.name == "sum" else Formula(((((self, 1.0),), 1.0),))
+        )
 
 
 ONE = Formula((((), 1.0),))
@@ -361,6 +376,7 @@ FUNCTIONS: dict[str, Callable[..., Formula]] = {
     "log2": lambda x: log(x) * (1 / math.log(2)),
     "logaddexp": lambda x, y: log(exp(x) + exp(y)),
     "logistic": lambda x: (exp(-x) + 1) ** -1,
+    "logit": lambda x: log(x) - log(1 - x),
     "max": maximum,
     "min": lambda x, y: -maximum(-x, -y),
     "mul": Formula.__mul__,

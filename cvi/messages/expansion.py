@@ -48,11 +48,9 @@ def operation(equation: Equation) -> str:
     """The primitive's name, or that of one of JAX's functions that `algebra` knows."""
     if equation.name == "custom_jvp_call":
         source = equation.params["call_jaxpr"].jaxpr.debug_info
-        ours = Path(source.func_filename or "").is_relative_to(
-            Path(jax.__file__).parent
-        )
-        if ours and source.func_name in algebra.FUNCTIONS:
-            return source.func_name
+        name, file = source.func_name.lstrip("_"), Path(source.func_filename or "")
+        if name in algebra.FUNCTIONS and file.is_relative_to(Path(jax.__file__).parent):
+            return name
     return equation.name
 
 

@@ -64,21 +64,21 @@ class Termwise(Moments):
         Each such function must be affine in m, though its own terms need not be.
         """
         groups: dict[tuple[frozenset[Atom], Monomial], Formula] = {}
+        known = []
         for monomial, c in formula.terms:
-            symbols = self.variable(monomial, formula)
+            if not (symbols := self.variable(monomial, formula)):
+                known.append((monomial, c))
+                continue
             own = tuple(x for x in monomial if x[0].symbols <= symbols)
-            key = symbols, tuple(x for x in monomial if x not in own)
-            groups[key] = groups.get(key, Formula()) + algebra.term(c, own)
-        total = jnp.zeros(())
-        for (symbols, rest), function in groups.items():
-            others = algebra.term(1, rest)
-            if self.latents(others.symbols) & self.latents(symbols):
+            rest = tuple(x for x in monomial if x not in own)
+            if any(self.latents(x.symbols) & self.latents(symbols) for x, _ in rest):
                 raise NoClosedForm(self.latents(symbols))
-            if symbols:
-                total += self.of_variable(function) * self.integrate(others)
-            else:
-                total += self.value(function * others)
-        return total
+            key = symbols, rest
+            groups[key] = groups.get(key, Formula()) + algebra.term(c, own)
+        means = list(map(self.of_variable, groups.values()))  # These may fail: first.
+        factors = (self.integrate(algebra.term(1, rest)) for _, rest in groups)
+        total = self.value(Formula(tuple(known)))
+        return sum(map(jnp.multiply, means, factors), total)
 
     def variable(self, monomial: Monomial, formula: Formula) -> frozenset[Atom]:
         """A term's first random symbol, with any other places in the same vector."""
