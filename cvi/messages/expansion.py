@@ -162,6 +162,20 @@ class Expansion:
             self.formulas[node] = self.leaf(node)
         return self.formulas[node]
 
+    def unmask(self, value: Node, weight: Node) -> None:
+        """Read a masked value as it is in the rows that count.
+
+        Elsewhere it is some point of the support, which may depend on a latent.
+        """
+        while weight.equation and weight.equation.name in RESHAPES:
+            weight = weight.equation.inputs[0]
+        choices = [x.equation for x in (value, weight)]
+        if not all(x and (x.name, len(x.inputs)) == ("select_n", 3) for x in choices):
+            return
+        (mask, _, counted), (kept, otherwise, _) = (x.inputs for x in choices if x)
+        if stated(otherwise) == 0 and self(mask) == self(kept):
+            self.formulas[value] = self(counted)
+
     def original(self, equation: Equation) -> tuple[Node, ...]:
         """The results of the first equation to do the same, as each `x[i]` does."""
         inputs = tuple(

@@ -121,6 +121,8 @@ class Expected:
     def rows(self, e: Expectation) -> Array:
         factor = self.factor
         discrete = any(form.discrete for form in self.forms.values())
+        if factor.weight and e.random(factor.value):
+            e.expansion.unmask(factor.value, factor.weight)
         if factor.kind in RULES and (e.beliefs or self.summed or discrete):
             rows = by_rule(e, factor.log_prob, factor)
         else:

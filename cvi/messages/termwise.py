@@ -153,6 +153,8 @@ class Termwise(Moments):
         expectation is then left to draws, as a q far from that end never meets it.
         """
         varying = [(x, c) for x, c in margin.terms if any(atom.random for atom, _ in x)]
+        if not varying:
+            return self.value(margin) > 0 if strict else self.value(margin) >= 0
         powers = [(atom, p) for x, _ in varying for atom, p in x if atom.random]
         forms = [self.beliefs[name].form for name in self.latents(margin.symbols)]
         if len(powers) != 1 or not all(form.decided for form in forms):
