@@ -10,7 +10,7 @@ from cvi.devices.sharded import fetch, unpack
 from cvi.graph.expression import Equation, Known, Node, ancestry, evaluate
 
 # The primitives without parameters that matter, and their equals in NumPy.
-FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+NUMPY_EQUALS: dict[str, Callable[..., np.ndarray]] = {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
@@ -58,7 +58,7 @@ def static_slice(e: Equation, x: np.ndarray) -> np.ndarray:
 
 # Each takes an equation and its operands.
 HOST_RULES: dict[str, Callable[..., np.ndarray]] = {
-    **{name: lambda e, *xs: FUNCTIONS[e.name](*xs) for name in FUNCTIONS},
+    **{name: lambda e, *xs: NUMPY_EQUALS[e.name](*xs) for name in NUMPY_EQUALS},
     "broadcast_in_dim": broadcast_in_dim,
     "concatenate": lambda e, *xs: np.concatenate(xs, e.params["dimension"]),
     "integer_pow": lambda e, x: x ** e.params["y"],

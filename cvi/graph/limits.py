@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import AffineTransform, Transform
 
 from cvi.graph.supports import unwrapped
 
-ROUNDING = 1e-3  # Relative; what inverting a matrix in float32 may leave.
+INVERSION_ERROR = 1e-3  # Relative; what inverting a matrix in float32 may leave.
 # The private attributes in which NumPyro's mixtures hold other distributions.
 MIXTURE_PARTS = (
     "_mixing_distribution",
@@ -38,9 +38,11 @@ class Limit(NamedTuple):
         if self.constraint is constraints.positive_definite:
             # Its Cholesky factor, which is checked too, shows whether it is definite.
             sd = np.sqrt(np.abs(np.diagonal(x, 0, -2, -1)))[..., None]
-            return np.asarray((np.abs(x - x.mT) <= ROUNDING * sd * sd.mT).all((-2, -1)))
+            return np.asarray(
+                (np.abs(x - x.mT) <= INVERSION_ERROR * sd * sd.mT).all((-2, -1))
+            )
         if self.constraint is constraints.lower_cholesky:
-            noise = np.abs(x) <= ROUNDING * np.abs(x).max(-1, keepdims=True)
+            noise = np.abs(x) <= INVERSION_ERROR * np.abs(x).max(-1, keepdims=True)
             x = np.where(np.triu(noise, 1), 0, x)
         return np.asarray(self.constraint(x))
 

@@ -2,14 +2,16 @@
 
 from cvi.linalg.choose import SMALL, Pattern, choose_structure
 from cvi.linalg.dense import Dense
-from cvi.linalg.interface import Factor, Structure
+from cvi.linalg.interface import PrecisionFactor, Structure
 from cvi.linalg.rows import Rows
+
+Factor = PrecisionFactor  # As `cvi.blocks` calls it.
 
 __all__ = [
     "SMALL",
     "Dense",
-    "Factor",
     "Pattern",
+    "PrecisionFactor",
     "Rows",
     "Structure",
     "choose_structure",

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from cvi.linalg import small
 from cvi.linalg.band import BandFactor, factor_band
 from cvi.linalg.blocks import BlockFactor, factor_blocks
-from cvi.linalg.dense import DenseFactor, checked_cholesky, diagonal, solve_lower
-from cvi.linalg.interface import Factor, Structure, Term
+from cvi.linalg.dense import DenseFactor, checked_cholesky, diagonal_of, solve_lower
+from cvi.linalg.interface import PrecisionFactor, Structure, Term
 from cvi.linalg.layout import Layout
-from cvi.linalg.rows import Rows, gather, total
+from cvi.linalg.rows import Rows, gather, sum_of
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class ArrowFactor(Factor):
+class ArrowFactor(PrecisionFactor):
     """[[C, B], [Bᵀ, D]] = G Gᵀ with G = [[L, 0], [Wᵀ, S]].
 
     The `core` is C = L Lᵀ, the `coupling` is W = L⁻¹ B, and the `border` is the
@@ -89,12 +89,14 @@ class Arrow(Structure):
 
     def factor(self, terms: Sequence[Term]) -> ArrowFactor:
         layout = self.layout
-        packed = total([layout.gram(rows, weight) for rows, weight in terms])
+        packed = sum_of([layout.gram(rows, weight) for rows, weight in terms])
         bands, coupling, square = layout.unpack(packed)
         core = factor_band(*bands) if layout.banded else factor_blocks(*bands)
         if layout.border:
             coupling = core.forward(_by_block(coupling, layout)).reshape(coupling.shape)
-            square = checked_cholesky(square - coupling.T @ coupling, diagonal(square))
+            square = checked_cholesky(
+                square - coupling.T @ coupling, diagonal_of(square)
+            )
         return ArrowFactor(layout, core, coupling, DenseFactor(square))
 
     @property

@@ -10,8 +10,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from cvi.devices.evenly import device_count
-from cvi.linalg.interface import Factor, Structure, Term
-from cvi.linalg.rows import Rows, gather, scatter, spread, take, total
+from cvi.linalg.interface import PrecisionFactor, Structure, Term
+from cvi.linalg.rows import Rows, gather, scatter, spread, sum_of, take
 
 # A matrix with more than _LARGE entries is weighted _CHUNK rows at a time, so that
 # no weighted copy of 16 MB or more has to leave the processor's cache.
@@ -20,7 +20,7 @@ _LARGE, _CHUNK = 2**21, 2048
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class DenseFactor(Factor):
+class DenseFactor(PrecisionFactor):
     """P = L Lᵀ."""
 
     cholesky: jax.Array
@@ -33,7 +33,7 @@ class DenseFactor(Factor):
         return self.correlate(solve_lower(self.cholesky, b))
 
     def log_det(self) -> jax.Array:
-        return 2 * jnp.sum(jnp.log(diagonal(self.cholesky)))
+        return 2 * jnp.sum(jnp.log(diagonal_of(self.cholesky)))
 
     def variances(self, rows: Rows) -> jax.Array:
         rows = _compact(rows)
@@ -70,8 +70,8 @@ class Dense(Structure):
         return float(self.size) ** 3
 
     def factor(self, terms: Sequence[Term]) -> DenseFactor:
-        precision = total([gram(_compact(rows), weight) for rows, weight in terms])
-        return DenseFactor(checked_cholesky(precision, diagonal(precision)))
+        precision = sum_of([gram(_compact(rows), weight) for rows, weight in terms])
+        return DenseFactor(checked_cholesky(precision, diagonal_of(precision)))
 
 
 def gram(rows: Rows, weight: jax.Array) -> jax.Array:
@@ -90,7 +90,7 @@ def gram(rows: Rows, weight: jax.Array) -> jax.Array:
             cross = scatter(value[:, :, None] * dense[:, None, :], rows.index, size)
             cross = spread(cross, columns, size, axis=1)
             parts += [cross, cross.T]
-    matrix = total(parts) if parts else jnp.zeros((size, size), dense.dtype)
+    matrix = sum_of(parts) if parts else jnp.zeros((size, size), dense.dtype)
     return matrix if per_row else weight * matrix
 
 
@@ -126,7 +126,7 @@ def _chunked_gram_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.A
         parts += [half, half.T]
     if not isinstance(weight_tangent, SymbolicZero):
         parts.append(_weighted_product(dense, weight_tangent, dense))
-    return _chunked_gram(dense, weight), total(parts)
+    return _chunked_gram(dense, weight), sum_of(parts)
 
 
 def _weighted_product(a: jax.Array, weight: jax.Array, b: jax.Array) -> jax.Array:
@@ -140,7 +140,7 @@ def quadratic_forms(rows: Rows, matrix: jax.Array) -> jax.Array:
     if rows.index.shape[1]:
         products = value[:, :, None] * value[:, None, :]
         parts.append(jnp.sum(products * gather(matrix.ravel(), _pairs(rows)), (1, 2)))
-    return total(parts) if parts else jnp.zeros(len(value), matrix.dtype)
+    return sum_of(parts) if parts else jnp.zeros(len(value), matrix.dtype)
 
 
 def dense_forms(rows: Rows, tall: jax.Array, first: int = 0) -> jax.Array:
@@ -159,7 +159,7 @@ def checked_cholesky(matrix: jax.Array, scale: jax.Array) -> jax.Array:
     """The lower factor; all NaN if a pivot is lost in the rounding of `scale`."""
     lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
     return lower * nan_unless(
-        pivots_are_sound(jnp.square(diagonal(lower)), scale), lower
+        pivots_are_sound(jnp.square(diagonal_of(lower)), scale), lower
     )
 
 
@@ -174,7 +174,7 @@ def nan_unless(condition: jax.Array, like: jax.Array) -> jax.Array:
     return jax.lax.select(condition, one, nan)
 
 
-def diagonal(matrix: jax.Array) -> jax.Array:
+def diagonal_of(matrix: jax.Array) -> jax.Array:
     """The diagonal of a square matrix, as one strided slice."""
     return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import jax
 import jax.numpy as jnp
 
-from cvi.linalg.dense import checked_cholesky, diagonal, nan_unless, solve_lower
-from cvi.linalg.interface import Factor, Structure, Term
-from cvi.linalg.rows import Rows, total
+from cvi.linalg.dense import checked_cholesky, diagonal_of, nan_unless, solve_lower
+from cvi.linalg.interface import PrecisionFactor, Structure, Term
+from cvi.linalg.rows import Rows, sum_of
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +34,7 @@ class LowRankRoot:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class DualFactor(Factor):
+class DualFactor(PrecisionFactor):
     """P⁻¹ = G Gᵀ with G = diag(scale) T₊ T₋: rows are added, then some removed."""
 
     scale: jax.Array
@@ -91,7 +91,7 @@ class Dual(Structure):
             else:
                 matrices.append(rows.to_dense())
                 weights.append(weight)
-        precision = total(diagonals)
+        precision = sum_of(diagonals)
         scale = jax.lax.rsqrt(precision) * nan_unless(jnp.all(precision > 0), precision)
         whitened = jnp.concatenate(matrices or [scale[None][:0]]) * scale[None]
         weight = jnp.concatenate(weights or [scale[:0]])
@@ -115,11 +115,11 @@ def _root_shift(whitened: jax.Array, weight: jax.Array) -> jax.Array:
 
 def _low_rank_root(v: jax.Array, sign: int) -> LowRankRoot:
     identity, gram = jnp.eye(len(v), dtype=v.dtype), v @ v.T
-    lower = checked_cholesky(identity + sign * gram, 1 + diagonal(gram))
+    lower = checked_cholesky(identity + sign * gram, 1 + diagonal_of(gram))
     return LowRankRoot(
         solve_lower(lower, v),
         sign * solve_lower(lower + identity, v),
-        2 * jnp.sum(jnp.log(diagonal(lower))),
+        2 * jnp.sum(jnp.log(diagonal_of(lower))),
     )
 
 

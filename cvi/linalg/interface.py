@@ -10,7 +10,7 @@ from cvi.linalg.rows import Rows
 Term = tuple[Rows, jax.Array]
 
 
-class Factor(ABC):
+class PrecisionFactor(ABC):
     """A factorised precision P: a registered dataclass of arrays.
 
     Results are NaN if P is not positive definite, is singular to rounding or has
@@ -55,7 +55,7 @@ class Structure(ABC):
         """Rough flops of one factorisation and its variances."""
 
     @abstractmethod
-    def factor(self, terms: Sequence[Term]) -> Factor:
+    def factor(self, terms: Sequence[Term]) -> PrecisionFactor:
         """Factorise P = Σ Aᵀ diag(w) A; each w is a scalar or one per row."""
 
     @property

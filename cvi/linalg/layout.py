@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cvi.linalg.dense import dense_forms, dense_gram
-from cvi.linalg.rows import Rows, gather, scatter, spread, total
+from cvi.linalg.rows import Rows, gather, scatter, spread, sum_of
 
 
 @jax.tree_util.register_dataclass
@@ -69,7 +69,7 @@ class Layout:
                 tall += 2 * scatter(cross, rows.index, height)
             tall = spread(tall, rows.columns, self.border, axis=1)
             parts.append(jnp.pad(tall.ravel(), (self._core_length, 0)))
-        packed = total(parts) if parts else jnp.zeros(self._length, rows.dense.dtype)
+        packed = sum_of(parts) if parts else jnp.zeros(self._length, rows.dense.dtype)
         return packed if per_row else weight * packed
 
     def unpack(self, packed: jax.Array) -> tuple[list[jax.Array], jax.Array, jax.Array]:
@@ -98,7 +98,7 @@ class Layout:
             parts.append(jnp.sum(products * gather(packed, address), (1, 2)))
         if rows.columns:
             parts.append(dense_forms(rows, tall, self.core))
-        return total(parts) if parts else jnp.zeros(len(rows.index), tall.dtype)
+        return sum_of(parts) if parts else jnp.zeros(len(rows.index), tall.dtype)
 
     @property
     def _core_length(self) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from cvi.linalg.dense import dense_gram
-from cvi.linalg.interface import Factor, Structure, Term
+from cvi.linalg.interface import PrecisionFactor, Structure, Term
 from cvi.linalg.rows import Rows, gather, spread, take
 
 PASSES = 4  # Each gains up to half of the digits.
@@ -58,11 +58,11 @@ class Basis:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class RebasedFactor(Factor):
+class RebasedFactor(PrecisionFactor):
     """P⁻¹ = T Q⁻¹ Tᵀ, where `inner` is Q."""
 
     basis: Basis
-    inner: Factor
+    inner: PrecisionFactor
 
     @property
     def noise_size(self) -> int:

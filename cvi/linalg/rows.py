@@ -35,7 +35,7 @@ class Rows:
             parts.append(jnp.matmul(self.dense, take(x, self.columns)))
         if self.index.shape[1]:
             parts.append(jnp.sum(self.value * gather(x, self.index), axis=1))
-        return total(parts) if parts else jnp.zeros(len(self.index), x.dtype)
+        return sum_of(parts) if parts else jnp.zeros(len(self.index), x.dtype)
 
     def rmatvec(self, v: jax.Array) -> jax.Array:
         """Aᵀ v."""
@@ -44,7 +44,7 @@ class Rows:
             parts.append(spread(jnp.matmul(v, self.dense), self.columns, self.size))
         if self.index.shape[1]:
             parts.append(scatter(self.value * v[:, None], self.index, self.size))
-        return total(parts) if parts else jnp.zeros(self.size, v.dtype)
+        return sum_of(parts) if parts else jnp.zeros(self.size, v.dtype)
 
     def to_dense(self) -> jax.Array:
         """A itself."""
@@ -62,7 +62,7 @@ class Rows:
         return Rows(self.dense[:, :0], (), index, value, self.size)
 
 
-def total(parts: list[jax.Array]) -> jax.Array:
+def sum_of(parts: list[jax.Array]) -> jax.Array:
     """The sum of one or more arrays."""
     return reduce(operator.add, parts)
 

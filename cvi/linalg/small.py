@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cvi.linalg.dense import nan_unless, pivots_are_sound, solve_lower
-from cvi.linalg.rows import total
+from cvi.linalg.rows import sum_of
 
 MAX_UNROLLED = 4  # The widest such matrix; the code to compile grows with the width.
 
@@ -18,7 +18,7 @@ def product(a: jax.Array, b: jax.Array) -> jax.Array:
     """a @ b."""
     if not 0 < a.shape[-1] <= MAX_UNROLLED:
         return a @ b
-    return total([_column(a, j) * _row(b, j) for j in range(a.shape[-1])])
+    return sum_of([_column(a, j) * _row(b, j) for j in range(a.shape[-1])])
 
 
 @jax.custom_jvp

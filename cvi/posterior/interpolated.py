@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from cvi.devices.batching import batch_size
-from cvi.linalg import Factor
+from cvi.linalg import PrecisionFactor
 from cvi.posterior.part import Draws, Part
 from cvi.posterior.particles import (
     MAX_BATCH,
@@ -30,7 +30,7 @@ class Interpolated(Part):
     nodes: np.ndarray
     blend: np.ndarray  # Each of those nodes' coefficient.
     mean: np.ndarray  # By node, like the next.
-    precision: Factor
+    precision: PrecisionFactor
     layout: FieldSites = field(metadata={"static": True})
 
     @property

@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import ReshapeTransform, ZeroSumTransform
 from cvi.devices.batching import batch_size
 from cvi.devices.compile import jit
 from cvi.graph.packing import Packing
-from cvi.linalg import Factor
+from cvi.linalg import PrecisionFactor
 from cvi.posterior.part import Draws, Part
 
 MAX_BATCH = 256  # So that any number of draws takes the same compiled program.
@@ -31,7 +31,7 @@ class Particles(Part):
     weights: np.ndarray
     values: Draws  # The latents that are fixed within a component.
     mean: np.ndarray | None = None  # Of the field, if it is held as Gaussians.
-    precision: Factor | None = None
+    precision: PrecisionFactor | None = None
     layout: FieldSites = field(default=(), metadata={"static": True})
 
     @property
@@ -144,7 +144,7 @@ def resample(weights: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarra
 
 
 @jit
-def correlate(precisions: Factor, noise: Array) -> Array:
+def correlate(precisions: PrecisionFactor, noise: Array) -> Array:
     """Draw around zero, with several rows of noise for each precision."""
     return jax.vmap(lambda p, rows: jax.vmap(p.correlate)(rows))(precisions, noise)
 

@@ -12,7 +12,7 @@ import pytest
 from numpyro.infer import Predictive
 
 import cvi
-from cvi.linalg import Factor
+from cvi.linalg import PrecisionFactor
 from cvi.posterior.marginals import Members
 from cvi.posterior.part import Part
 from cvi.posterior.posterior import Posterior
@@ -161,7 +161,7 @@ def test_every_part_precision_and_family_has_a_tag():
     exported = [getattr(cvi.families, name) for name in cvi.families.__all__]
     families = [x for x in exported if issubclass(x, cvi.families.Family)]
     families.remove(cvi.families.Family)
-    assert {*Part.__subclasses__(), *Factor.__subclasses__(), *families} <= {
+    assert {*Part.__subclasses__(), *PrecisionFactor.__subclasses__(), *families} <= {
         *archive.TAGS
     }
 

@@ -23,7 +23,7 @@ class Centre(NamedTuple):
     """q(x | θ) at one θ."""
 
     mean: Any
-    precision: linalg.Factor
+    precision: linalg.PrecisionFactor
     predictors: Any = ()  # The mean of each likelihood's.
 
 

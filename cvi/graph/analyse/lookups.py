@@ -13,7 +13,7 @@ from jax.lax import GatherScatterMode as Mode
 from cvi.graph.expression import Equation, Node, Nodes, NodeValue, ancestry, derive
 from cvi.graph.primitives import nested, scan_layout
 
-Sites = Mapping[str, Nodes]  # By name.
+SiteNodes = Mapping[str, Nodes]  # By name.
 # These clamp their indices, and have no mode that says otherwise.
 SLICES = ("dynamic_slice", "dynamic_update_slice")
 
@@ -22,18 +22,18 @@ class Lookup(NamedTuple):
     """The indexing of one axis."""
 
     equation: Equation
-    users: Callable[[], Sites]  # The nodes in which a wrong result would show.
+    users: Callable[[], SiteNodes]  # The nodes in which a wrong result would show.
     indices: Node
     column: int  # Of the last axis of `indices`.
     size: int
     width: int  # Of the slice that starts at each index.
 
 
-def lookups(densities: Sites, others: Sites) -> Iterator[Lookup]:
+def lookups(densities: SiteNodes, others: SiteNodes) -> Iterator[Lookup]:
     """Yield every lookup; one that a density uses is judged by the densities alone."""
 
-    def users(e: Equation) -> Sites:
-        def among(sites: Sites) -> Sites:
+    def users(e: Equation) -> SiteNodes:
+        def among(sites: SiteNodes) -> SiteNodes:
             return {n: x for n, x in sites.items() if e in ancestry(jax.tree.leaves(x))}
 
         return among(densities) or among(others)
@@ -42,7 +42,7 @@ def lookups(densities: Sites, others: Sites) -> Iterator[Lookup]:
         yield from within(e, partial(users, e))
 
 
-def within(e: Equation, users: Callable[[], Sites]) -> Iterator[Lookup]:
+def within(e: Equation, users: Callable[[], SiteNodes]) -> Iterator[Lookup]:
     yield from (Lookup(e, users, *axis) for axis in indexed_axes(e))
     if e.name in ("cond", "scan") and has_lookup(e):
         if opened not in (memo := e.outputs[0].memo):

@@ -15,7 +15,7 @@ from cvi.graph.packing import Packing, Vector
 Groups = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each holds.
 
 
-def substitute(tree: Nodes, changes: dict[Node, Node]) -> Nodes:
+def rebuild(tree: Nodes, changes: dict[Node, Node]) -> Nodes:
     """Rebuild a pytree of nodes on changed inputs; `changes` gains what is new.
 
     What is computed from the data alone stays as it is.
@@ -30,7 +30,7 @@ def substitute(tree: Nodes, changes: dict[Node, Node]) -> Nodes:
 def rebuilt_factors(model: Model, changes: dict[Node, Node]) -> dict[str, Factor]:
     """A model's factors, with some nodes in place of others."""
     return {
-        name: replace(factor, **substitute(factor.nodes, changes))
+        name: replace(factor, **rebuild(factor.nodes, changes))
         for name, factor in model.factors.items()
     }
 
@@ -84,7 +84,7 @@ def unconstrain(model: Model, groups: Groups) -> Model:
     jacobians = {}
     for site, latent in model.latents.items():
         if site in free:
-            support = substitute(latent.unrolled or latent.support, changes)
+            support = rebuild(latent.unrolled or latent.support, changes)
             changes[latent.node], log_jacobian = derive(constrain, support, free[site])
             if log_jacobian.unknowns:
                 name = f"{site} (Jacobian)"

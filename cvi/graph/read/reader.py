@@ -89,22 +89,22 @@ def read_with(
     leading: Sequence[AnyArray] = (),
 ) -> Reading:
     """Trace twice: for the shapes of the unknowns, then with them as inputs."""
-    reader = Reader(model, [*leading, *arrays], len(leading), merge, plates)
-    first = trace(reader.discover, reader.arrays)
+    call = ModelCall(model, [*leading, *arrays], len(leading), merge, plates)
+    first = trace(call.discover, call.arrays)
     if first.shapes["states"]:
         inputs = [Node(aval) for aval in first.closed.in_avals]
         refuse_state(nodes_of(first, inputs)[0]["states"])
-    reading = reader.reading(first, chained=())
-    if reader.arrays and (None, None) in reader.skeleton.latents.values():
+    reading = call.reading(first, chained=())
+    if call.arrays and (None, None) in call.skeleton.latents.values():
         raise ValueError(
             "The data may bound a discrete latent, so they must be concrete."
         )
-    chained = self_bounded(reading.build()) if reader.skeleton.bounded_in_scan else ()
-    return reader.reading(first, chained) if chained else reading
+    chained = self_bounded(reading.build()) if call.skeleton.bounded_in_scan else ()
+    return call.reading(first, chained) if chained else reading
 
 
 @dataclass(frozen=True)
-class Reader:
+class ModelCall:
     """One way to call a model, with the functions that are traced to read it."""
 
     model: ModelFunction
@@ -119,14 +119,14 @@ class Reader:
     def arguments(self, data: Data) -> Arguments:
         return self.merge(data[self.leading : len(self.arrays)])
 
-    def call(self, data: Data, value_of: Callable, seed: Any = 0) -> Trace:
+    def record(self, data: Data, value_of: Callable, seed: Any = 0) -> Trace:
         plates = self.plates(*data[: self.leading])
         self.skeleton.subsamples = plates.subsamples
         return run(self.model, self.arguments(data), value_of, plates, seed)
 
     def discover(self, data: Data) -> dict[str, dict]:
         """Placeholders for the latents, initial params, and states before and after."""
-        found = self.call(data, placeholder).items()
+        found = self.record(data, placeholder).items()
         self.nested.update(n for n, s in found if len(s["scans"]) > 1)
         states = [(n, s) for n, s in found if s["type"] == "mutable"]
         return {
@@ -147,8 +147,8 @@ class Reader:
                 return value_of(site)
             return biject_to(site["fn"].support)(free[site["name"]][this_step(site)])
 
-        found = outputs(self.call(data, value_of, seed), self.skeleton)
-        again = self.call(data, unroll, seed) if free else {}
+        found = outputs(self.record(data, value_of, seed), self.skeleton)
+        again = self.record(data, unroll, seed) if free else {}
         return found | {
             "unrolled": {n: sites.substituted_support(again[n]) for n in free}
         }
