@@ -135,6 +135,14 @@ def test_a_built_in_family_is_chosen_for_a_density_without_a_rule():
     np.testing.assert_allclose([marginal.concentration, marginal.rate], [6, rate])
 
 
+def test_a_plate_of_limits_beside_stated_numbers():
+    alpha, group = np.array([2.0, 3.0]), np.array([0, 1, 1, 1])
+    model = pair(lambda: dist.Pareto(1.0, alpha), lambda x: dist.Uniform(0.0, x[group]))
+    result = fit(model, own.PARETO, Y)
+    assert_exact(result, np.log(2 / 3 * 3 / 6))
+    np.testing.assert_allclose(result.marginal("x").alpha, [3, 6])
+
+
 @pytest.mark.slow
 def test_a_plate_of_vectors():
     counts = np.array([[2, 0, 3], [1, 1, 3]])

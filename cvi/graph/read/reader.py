@@ -11,7 +11,7 @@ import numpy as np
 from numpyro.distributions import biject_to
 
 from cvi.devices.arrays import AnyArray
-from cvi.graph.expression import Node, splice
+from cvi.graph.expression import Node, derive, splice
 from cvi.graph.model import Data, Model
 from cvi.graph.read import sites
 from cvi.graph.read.arguments import Arguments, ModelFunction, splits
@@ -163,7 +163,7 @@ class ModelCall:
         second = trace(self.everything, self.arrays, latents | params, free, SEED)
         closed = [second.closed, first.closed] if params else [second.closed]
         data = [*self.arrays, *(const for jaxpr in closed for const in jaxpr.consts)]
-        jaxprs = tuple(structure(x.jaxpr) for x in closed)
+        jaxprs = tuple((structure(x.jaxpr), *map(number, x.consts)) for x in closed)
         key = jax.tree.structure(second.shapes), repr(self.skeleton), jaxprs
         build = partial(self.build, first, second, free)
         return Reading(data, key, build, self.model, self.arguments)
@@ -191,8 +191,21 @@ def unknowns(shapes: dict[str, Any]) -> dict[str, Any]:
     return jax.tree.map_with_path(node, shapes)
 
 
+def number(x: object) -> float | None:
+    """The number in a captured array of one, as NumPyro makes of a scalar parameter."""
+    single = isinstance(x, np.ndarray) and x.size == 1 and x.dtype.kind in "fi"
+    return x.item() if single and np.isfinite(x).all() else None
+
+
+def as_stated(node: Node, x: object) -> Node:
+    if (value := number(x)) is None:
+        return node
+    return derive(lambda: jax.lax.full(node.shape, value, node.aval.dtype))
+
+
 def nodes_of(traced: Traced, inputs: list[Node]) -> tuple[Any, list[Node]]:
     """A traced function's results, and further inputs for the arrays it captures."""
     captured = [Node(var.aval) for var in traced.closed.jaxpr.constvars]
-    results = splice(traced.closed, inputs, captured, split_control_flow)
+    stated = list(map(as_stated, captured, traced.closed.consts))
+    results = splice(traced.closed, inputs, stated, split_control_flow)
     return jax.tree.structure(traced.shapes).unflatten(results), captured
