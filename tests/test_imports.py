@@ -40,6 +40,18 @@ def test_imports_point_down_the_table_of_the_manual():
     assert upward == []
 
 
+def test_the_graphs_rooms_lean_only_on_its_core():
+    rooms = "read", "analyse", "linearize", "check"
+
+    def room(module):
+        return next((x for x in rooms if module.startswith(f"cvi.graph.{x}")), None)
+
+    inside = [x for x in FILES if x.startswith("cvi.graph") and room(x) != "check"]
+    assert [
+        (a, b) for a in inside for b in imports(a) if room(b) not in (None, room(a))
+    ] == []
+
+
 def test_no_modules_import_each_other_in_a_circle():
     order = TopologicalSorter({module: imports(module) for module in FILES})
     assert set(order.static_order()) == set(FILES)

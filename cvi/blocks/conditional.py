@@ -35,7 +35,7 @@ class Conditional(NamedTuple):
     """q(x | θ) at one θ."""
 
     mean: Array
-    precision: linalg.Factor
+    precision: linalg.PrecisionFactor
     predictors: Sequence[Affine]
 
     def marginals(self, index: int) -> Marginals:

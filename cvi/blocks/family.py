@@ -7,14 +7,14 @@ in η instead, as for draws and quadrature nodes, the inverse Fisher matrix conv
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Q
+from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Noise, Q
 from cvi.blocks.starts import Starter
 from cvi.devices.batching import batch_size, batched
 from cvi.graph.analyse.cost import Cost, cost
@@ -80,7 +80,9 @@ class FamilyBlock(Block):
         size = np.prod(self.form.eta_shape).item()
         return 0.01 + 0.002 * size if self.noisy else 1e-6 + 1e-8 * size
 
-    def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Any:
+    def start(
+        self, inputs: Inputs, rng: np.random.Generator, attempt: int
+    ) -> np.ndarray:
         return self.starter(inputs.data, rng, attempt)
 
     def noise(self, key: Array, averaging: Array) -> Array | None:
@@ -93,7 +95,7 @@ class FamilyBlock(Block):
         etas = {name: q[self.blocks[name]] for name in forms}
         return {n: (eta, forms[n].family.expectation(eta)) for n, eta in etas.items()}
 
-    def estimate(self, inputs: Inputs, q: Q, noise: Any) -> Estimate:
+    def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
         family, given = self.form.family, q.get(PARAMS, {})
         parameters = self.parameters(q, self.terms)
         eta, m = parameters[self.latent]
@@ -175,7 +177,7 @@ class FamilyBlock(Block):
 
         def one(drawn: Values) -> Array:
             correction = jnp.zeros(())
-            if corrected:
+            if residual is not None and corrected:
                 correction = self.correction(at, drawn, parameters, residual, width)
             return jnp.append(at(drawn), correction)
 
@@ -186,7 +188,7 @@ class FamilyBlock(Block):
         function: Callable[[Values], Array],
         drawn: Values,
         parameters: Parameters,
-        residual: Any,
+        residual: Array,
         width: int,
     ) -> Array:
         (eta, m), draw = parameters[self.latent], drawn[self.latent]
@@ -243,7 +245,7 @@ class FamilyBlock(Block):
             ..., None
         ]
 
-    def share(self, inputs: Inputs, q: Q, noise: Any) -> Array:
+    def share(self, inputs: Inputs, q: Q, noise: Noise) -> Array:
         given, parameters = q.get(PARAMS, {}), self.parameters(q, self.owned)
         total = self.form.family.entropy(q[self.name]).sum()
         if exact := [term for term in self.owned if not term.sampled]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +34,8 @@ class Placed(NamedTuple):
 
     free: Values
     values: Values  # Constrained, and with the model's params.
-    straightening: Any  # The log Jacobian from θ to `free`.
-    log_jacobian: Any  # From θ to `values`.
+    straightening: Array | float  # The log Jacobian from θ to `free`.
+    log_jacobian: Array | float  # From θ to `values`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +174,9 @@ class Joint:
             log_jacobian += change
         return Placed(free, values, straightening, log_jacobian + straightening)
 
-    def density(self, factors: Sequence[Factor], data: Data, placed: Placed) -> Any:
+    def density(
+        self, factors: Sequence[Factor], data: Data, placed: Placed
+    ) -> Array | float:
         """Sum some factors on θ alone, in the coordinates of θ."""
         return (
             self.model.log_density(factors, data, placed.values) + placed.log_jacobian
@@ -186,4 +188,4 @@ class Joint:
         density = self.density(self.drawn, inputs.data, placed)
         if self.field:
             density += self.field.search_bound(inputs, placed.values, q[FIELD])
-        return density
+        return jnp.asarray(density)

@@ -4,7 +4,7 @@ They have no Fisher metric, so each coordinate keeps a step length that grows wh
 gradient holds its sign and shrinks when it flips (Rprop; Riedmiller and Braun, 1993).
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
+from numpyro.distributions.transforms import Transform
 
 from cvi.blocks.block import PARAMS, Block, Estimate, Inputs, Messages, Q
+from cvi.devices.arrays import Tree
 from cvi.graph.model import Data, Model, Param, Values
 
 FIRST_STEP, GROWTH = 0.1, 1.2  # Riedmiller and Braun's.
@@ -32,7 +34,7 @@ class Params(Mapping):
     free: Values
     steps: Values
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Tree:
         return self.constrained[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -57,7 +59,7 @@ class ParamBlock(Block):
         return Params(values, free, steps)
 
     @cached_property
-    def initial(self) -> Any:
+    def initial(self) -> Callable[[Data], tuple[dict, dict]]:
         @jax.jit
         def initial(data: Data) -> tuple[dict, dict]:
             nodes = {name: param.initial for name, param in self.model.params.items()}
@@ -71,7 +73,7 @@ class ParamBlock(Block):
 
         return initial
 
-    def transform(self, param: Param, data: Data) -> Any:
+    def transform(self, param: Param, data: Data) -> Transform:
         return biject_to(self.model.evaluate(param.constraint, data, {}))
 
     def constrain(self, data: Data, free: Values) -> dict[str, Any]:

@@ -16,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
+from jax.stages import Wrapped
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.family import FamilyBlock
-from cvi.correct.correction import Corrector
+from cvi.correct.correction import MAX_STORED, Corrector
 from cvi.correct.error import ENOUGH_ESS, MAX_K, Report, Undefined, Worst, moment_gap
-from cvi.correct.space import join
+from cvi.correct.space import concatenate
 from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.weights import Weights, shared_ess
 from cvi.devices.batching import batch_size, batched
@@ -36,9 +37,8 @@ from cvi.plan.factorised import Factorised
 TEMPERATURES = np.array([1.0, 1 / 4, 1e-2, 1e-4])  # The powers of q in the proposal.
 BUDGET = 1e10  # The work to spend on the draws.
 MOST_DRAWS, FEWEST_DRAWS = 4000, 500  # In one round.
-MAX_ROUNDS = 16
+MAX_ROUNDS = 16  # Weights that need more are too uneven to trust.
 MAX_MEMBERS = 500  # Weights in more dimensions than this are never sound.
-MAX_STORED = 20_000_000
 RARE = 0.01  # The least variance of an indicator, so that rare states do not count.
 CUT = "The plan cuts dependences, so trust the means more than the sds."
 
@@ -63,7 +63,7 @@ def assess(plan: Factorised, inputs: Inputs, q: Q, corrector: Corrector) -> Repo
             (new, fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, new)))
         )
         corrector.watch("weights", test.count * test.cost[0])
-        draws, found = join(rounds)
+        draws, found = concatenate(rounds)
         truth = Weights(found.log_p - found.log_proposal)
         fitted = Weights(found.log_q - found.log_proposal)
         ess = max(truth.ess, shared_ess(truth, fitted))
@@ -147,7 +147,7 @@ class Test:
         return np.array([1 - widened, *[widened / 3] * 3])
 
     @cached_property
-    def prepare(self) -> Any:
+    def prepare(self) -> Wrapped:
         """Compute each drawn block's tempered η, and each discrete block's m."""
 
         def temper(block: FamilyBlock, eta: Array) -> Array:
@@ -174,7 +174,7 @@ class Test:
         return draw_members(block.form.family, eta, rng, 1)[0]
 
     @cached_property
-    def weigh(self) -> Any:
+    def weigh(self) -> Wrapped:
         def one(data: Data, params: Values, tempered: Values, draw: Values) -> Weighed:
             values, indicators = dict(params), {}
             log_q = log_proposal = jnp.zeros(())

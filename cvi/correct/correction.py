@@ -12,7 +12,7 @@ from cvi.correct.error import (
     moment_gap,
     weighted_ess,
 )
-from cvi.correct.moves import MAX_KEPT, move, starts, unvisited
+from cvi.correct.moves import MAX_KEPT, run_chains, starts, unvisited
 from cvi.correct.space import Points, Space, Watch
 from cvi.correct.undefined import behind_weights
 from cvi.correct.weights import Sample, draw, shared_ess
@@ -137,7 +137,7 @@ class Corrector:
     ) -> tuple[Points, Report]:
         noise = starts(sample, CHAINS, self.rng)
         left = max(self.budget - self.spent, FEWEST_GRADIENTS * space.work)
-        points, report = move(
+        points, report = run_chains(
             space, noise, report, self.aim, left, self.rng, self.watch
         )
         return points, replace(

@@ -12,8 +12,8 @@ from cvi.plan.choose import Plan
 from cvi.posterior.part import Part
 from cvi.posterior.posterior import Posterior
 
-DRAWS = 4
-EXACT_DRAWS = 8
+DRAWS = 4  # A misreading shows at almost any draw, and each costs two densities.
+EXACT_DRAWS = 8  # Whose range spans about three sds of log p − log q.
 # The range of log p − log q, in nats, that an error of about 0.02 sd in a mean gives.
 DRIFT = 0.05
 
@@ -33,7 +33,7 @@ def examine(
         name for name, x in sums.items() if not np.isfinite(x.numpyro).all()
     )
     inexact = []
-    for part in filter(None, [*solved(plan, posterior), witness]):
+    for part in filter(None, [*exact_parts(plan, posterior), witness]):
         if found := part.with_density(rng, EXACT_DRAWS):
             held = {name: x[[0] * EXACT_DRAWS] for name, x in draws.items()}
             if not is_constant(audit(held | found[0], params), found[1]):
@@ -41,7 +41,7 @@ def examine(
     return Flaws(outside, impossible, tuple(inexact))
 
 
-def solved(plan: Plan, posterior: Posterior) -> Iterator[Part]:
+def exact_parts(plan: Plan, posterior: Posterior) -> Iterator[Part]:
     """The parts that should be exact: conjugate blocks, or a Gaussian field alone."""
     field, blocks = plan.joint.field, plan.factorised
     for part in posterior.parts:

@@ -48,7 +48,7 @@ def spans(draws: Draws, mode: Draws) -> bool:
     )
 
 
-def distance(mode: Draws, draws: Draws) -> float:
+def mode_distance(mode: Draws, draws: Draws) -> float:
     """Of a mode's draws from the others' mean, in their sds, for the farthest entry."""
     squares = (
         np.nanmean((x - y.mean(axis=0)) ** 2, axis=0) / (y.var(axis=0) + 1e-300)

@@ -11,9 +11,11 @@ from numpyro.distributions import constraints
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.family import FamilyBlock
+from cvi.correct.correction import MAX_STORED
+from cvi.devices.arrays import Tree
 from cvi.devices.sharded import fetch
 from cvi.graph.analyse.rewrite import split
-from cvi.graph.model import Model
+from cvi.graph.model import Data, Model, Values
 from cvi.graph.supports import bounds_of, unwrapped
 from cvi.plan.factorised import Factorised
 from cvi.posterior.marginals import Bounded, Members
@@ -21,7 +23,7 @@ from cvi.posterior.part import Part
 from cvi.posterior.particles import Particles
 from cvi.posterior.projected import Projected
 
-NUM_PARTICLES, MAX_STORED = 4000, 20_000_000
+NUM_PARTICLES = 4000  # As many draws as four default chains of NUTS give.
 # The supports that NumPyro maps into as `Bounded` does; others have their own maps.
 PLAIN = {
     *map(type, (constraints.real, constraints.positive, constraints.nonnegative)),
@@ -51,7 +53,7 @@ def parts_of(
     return parts
 
 
-def projected(
+def with_marginals(
     model: Model, plan: Factorised, inputs: Inputs, q: Q, whole: Part
 ) -> Part:
     """Give draws the marginals of these blocks' families, which were not all fitted."""
@@ -83,7 +85,7 @@ def bounded(
     return Bounded(free, lower, upper, tuple(block.free.items()))
 
 
-def evaluate_bounds(model: Model, nodes: Any, data: Any, params: Any) -> Any:
+def evaluate_bounds(model: Model, nodes: Tree, data: Data, params: Values) -> Tree:
     def value(x: Any) -> Array:
         return jnp.asarray(
             x if np.isscalar(x) else model.evaluate(x, data, params), float
@@ -107,7 +109,7 @@ def particles(
         free |= split(x[block.latent], block.free) if block.free else {}
         values |= {} if block.free else x
 
-    def constrain(data: Any, params: Any, free: dict, values: dict) -> dict:
+    def constrain(data: Data, params: Values, free: dict, values: dict) -> dict:
         found = model.constrain(free, data, {**params, **values})[0]
         return {name: found[name] for name in (*values, *free)}
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from cvi.posterior.part import Draws
 
-Tree = TypeVar("Tree")
+T = TypeVar("T")
 Watch = Callable[[str, float], None]  # Hears of each piece of work, and may raise.
 
 
@@ -52,6 +52,6 @@ class Space:
         return max(self.size + self.width, 1)
 
 
-def join(parts: Sequence[Tree]) -> Tree:
+def concatenate(parts: Sequence[T]) -> T:
     """Concatenate pytrees of arrays."""
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)

@@ -20,7 +20,8 @@ from cvi.devices.sharded import fetch
 from cvi.engine.search import CLEARLY_WORSE, Search
 from cvi.plan.choose import Plan
 
-MODE_DRAWS, DRAWS, MAX_STORED = 256, 2000, 10_000_000
+MODE_DRAWS = 256  # Their range, near ±2.8 sds, marks out a mode.
+DRAWS, MAX_STORED = 2000, 10_000_000  # Of the fit, to find a share of 1%; and 80 MB.
 # Lags in ELBO: that no distance makes up for, and that leaves a mode a twentieth.
 FAR, TIED = 30.0, 3.0
 
@@ -50,7 +51,7 @@ def survey_starts(
             if held > share / slack and modes.spans(draws, mode):
                 confirmed |= lag < CLEARLY_WORSE / 2
             else:
-                matters = modes.matters(share, modes.distance(mode, draws))
+                matters = modes.matters(share, modes.mode_distance(mode, draws))
                 rivals += bool(lag < TIED or matters)
     # Family blocks get no scan for other modes, so one start is no evidence for them.
     lone = len(search.climbs) == 1 and (not blocks or blocks.exact)

@@ -46,7 +46,7 @@ def require_same(mesh: Mesh, complaints: dict[str, int]) -> None:
             raise ValueError(complaint)
 
 
-def join(local: np.ndarray, counts: np.ndarray, mesh: Mesh) -> Sharded:
+def join_rows(local: np.ndarray, counts: np.ndarray, mesh: Mesh) -> Sharded:
     """Concatenate the processes' rows into even shards, one shard's worth at a time."""
     owner, length = owners(mesh), int(counts.sum())
     height, firsts = -(-length // mesh.size), np.cumsum(counts) - counts

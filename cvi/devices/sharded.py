@@ -81,13 +81,13 @@ def replicate(x: ArrayLike, mesh: Mesh) -> Array:
     return jax.make_array_from_callback(x.shape, everywhere(mesh), lambda _: x)
 
 
-def pack(x: Array, mesh: Mesh) -> Sharded:
+def to_shards(x: Array, mesh: Mesh) -> Sharded:
     """Make an array fit to leave a program in shards."""
     padded = extend(lax.with_sharding_constraint(x, by_row(mesh)), -len(x) % mesh.size)
     return Sharded(lax.with_sharding_constraint(padded, by_row(mesh)), len(x), mesh)
 
 
-def unpack(x: AnyArray | Sharded) -> AnyArray | Sharded:
+def from_shards(x: AnyArray | Sharded) -> AnyArray | Sharded:
     """Inside a program, the array that `x` stands for."""
     if is_sharded(x) and isinstance(x.padded, jax.core.Tracer):
         return lax.with_sharding_constraint(x.padded[: x.length], by_row(x.mesh))
@@ -114,7 +114,7 @@ def identity(x: Array) -> Array:
     return x
 
 
-def magnitude(x: AnyArray | float) -> float:
+def largest_entry(x: AnyArray | float) -> float:
     """The largest absolute entry, found without gathering shards."""
     if isinstance(x, Array) and not x.is_fully_replicated:
         return float(abs(x).max(initial=0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
-from cvi.devices.sharded import magnitude
+from cvi.devices.sharded import largest_entry
 from cvi.engine.control import State
 from cvi.engine.momentum import Momentum
 from cvi.engine.step import Info
@@ -52,7 +52,7 @@ class Climb:
         """Whether the last steps have all failed, or have run off towards infinity."""
         if len(self.rates) % PATIENCE:
             return False
-        sizes = map(magnitude, jax.tree.leaves(self.state.q))
+        sizes = map(largest_entry, jax.tree.leaves(self.state.q))
         return not any(self.rates[-PATIENCE:]) or max(sizes, default=0) > BOUNDLESS
 
     @property

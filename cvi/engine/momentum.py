@@ -10,6 +10,7 @@ see, so they all take full steps until the ELBO has levelled off, and then all a
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -103,7 +104,7 @@ class Momentum:
                 self.count = 2 ** max(2, int(np.ceil(np.log2(2 / rate))))
         controls = dict(state.controls)
         for name in names:
-            count = np.asarray(self.count, controls[name].count.dtype)
+            count = cast(Array, np.asarray(self.count, controls[name].count.dtype))
             controls[name] = controls[name]._replace(count=count)
         return state._replace(controls=controls)
 

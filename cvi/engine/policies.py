@@ -5,7 +5,7 @@ With noise, steps first approach the optimum and then average, which removes it.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +27,10 @@ SLACK = 10.0  # Of the trust region over batches, where a cut step would be a bi
 class Control(NamedTuple):
     """What a policy remembers. Counts are floats, so that SVI can carry them."""
 
-    count: Any  # Steps averaged or, over batches, steps taken.
-    stalls: Any  # Steps of the approach that made no progress.
-    best: Any  # The distance at the last one that did.
-    settled: Any  # The blocks have converged once this reaches one.
+    count: Array  # Steps averaged or, over batches, steps taken.
+    stalls: Array  # Steps of the approach that made no progress.
+    best: Array  # The distance at the last one that did.
+    settled: Array  # The blocks have converged once this reaches one.
     average: Any = None  # The policy's own.
 
 
@@ -43,8 +43,9 @@ class Signal(NamedTuple):
     share: Array | float  # Of the rows that it saw.
 
 
-def zero() -> np.ndarray:
-    return np.zeros((), jax.dtypes.canonicalize_dtype(float))
+def zero() -> Array:
+    """On the host, where it compiles nothing."""
+    return cast(Array, np.zeros((), jax.dtypes.canonicalize_dtype(float)))
 
 
 def approach(control: Control, signal: Signal) -> tuple[Array, Control]:
@@ -89,7 +90,7 @@ class Noiseless(Policy):
 
 class Window(NamedTuple):
     anchor: Q  # Where it began.
-    power: Any  # Σ ρ² · distance: how far noise alone would have moved η since.
+    power: Array  # Σ ρ² · distance: how far noise alone would have moved η since.
 
 
 class OverDraws(Policy):
@@ -129,9 +130,9 @@ class OverDraws(Policy):
 
 
 class Memory(NamedTuple):
-    weight: Any  # Of the average so far, in passes.
+    weight: Array  # Of the average so far, in passes.
     anchors: tuple[Q, Q]  # q one and two passes ago.
-    moved: Any  # The KL of the last pass; zero if it was part of the approach.
+    moved: Array  # The KL of the last pass; zero if it was part of the approach.
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,16 @@ from jax.sharding import Mesh
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.joint import OUTER
+from cvi.devices.arrays import Tree
 from cvi.devices.compile import jit
-from cvi.devices.sharded import everywhere, is_sharded, pack, replicate, shard, unpack
+from cvi.devices.sharded import (
+    everywhere,
+    from_shards,
+    is_sharded,
+    replicate,
+    shard,
+    to_shards,
+)
 from cvi.engine.control import State
 from cvi.engine.step import Engine, Info
 
@@ -20,15 +28,17 @@ class SpreadPass:
     """A compiled pass, for data of so many rows on a mesh."""
 
     def __init__(self, engine: Engine, mesh: Mesh, rows: int) -> None:
-        def sharded_pass(inputs: Inputs, state: State, *rest: Any) -> Any:
+        def sharded_pass(inputs: Inputs, state: State, *rest: Any) -> Tree:
             state, info = engine.one_pass(inputs, unpack_all(state), *rest)
-            state = State(*(arrange(x, mesh, rows, pack, whole) for x in state))
+            state = State(*(arrange(x, mesh, rows, to_shards, whole) for x in state))
             return state, whole(info, mesh)
 
         self.program, self.mesh, self.rows = jit(sharded_pass), mesh, rows
 
     def place(self, state: State) -> State:
-        return State(*(arrange(x, self.mesh, self.rows, shard, copied) for x in state))
+        return State(
+            *(arrange(x, self.mesh, self.rows, shard, replicated) for x in state)
+        )
 
     def __call__(self, inputs: Inputs, state: State, *rest: Any) -> tuple[State, Info]:
         return self.program(inputs, self.place(state), *rest)
@@ -39,22 +49,22 @@ def spread_jit(
 ) -> Callable[..., Any]:
     """Compile a function of the inputs and q, whose results every process gets."""
 
-    def sharded(inputs: Inputs, q: Q, *rest: Any) -> Any:
+    def sharded(inputs: Inputs, q: Q, *rest: Any) -> Tree:
         return function(inputs, unpack_all(q), *rest)
 
     program = jit(sharded, out_shardings=everywhere(mesh))
     # Waiting keeps the collectives of two calls from holding each other up.
     return lambda inputs, q, *rest: jax.block_until_ready(
-        program(inputs, arrange(q, mesh, rows, shard, copied), *rest)
+        program(inputs, arrange(q, mesh, rows, shard, replicated), *rest)
     )
 
 
 def arrange(
-    by_block: Any, mesh: Mesh, rows: int, local: Callable, shared: Callable
+    by_block: Tree, mesh: Mesh, rows: int, local: Callable, shared: Callable
 ) -> dict[str, Any]:
     """Apply `local` to the arrays that run along the rows, and `shared` to the rest."""
 
-    def one(path: tuple, x: Any) -> Any:
+    def one(path: tuple, x: Tree) -> Tree:
         if is_sharded(x):
             return x
         along = np.ndim(x) and len(x) and len(x) % rows == 0
@@ -64,13 +74,13 @@ def arrange(
     return jax.tree.map_with_path(one, dict(by_block), is_leaf=is_sharded)
 
 
-def whole(tree: Any, mesh: Mesh) -> Any:
+def whole(tree: Tree, mesh: Mesh) -> Tree:
     return lax.with_sharding_constraint(tree, everywhere(mesh))
 
 
-def copied(x: Any, mesh: Mesh) -> Any:
+def replicated(x: Tree, mesh: Mesh) -> Tree:
     return x if getattr(x, "sharding", None) == everywhere(mesh) else replicate(x, mesh)
 
 
-def unpack_all(tree: Any) -> Any:
-    return jax.tree.map(unpack, tree, is_leaf=is_sharded)
+def unpack_all(tree: Tree) -> Tree:
+    return jax.tree.map(from_shards, tree, is_leaf=is_sharded)

@@ -50,7 +50,7 @@ class Batch(NamedTuple):
         return self._replace(weights=jnp.ones_like(self.weights)).weighted(inputs)
 
 
-def take(plate: Plate, order: Array | None, count: Array) -> Batch:
+def take_batch(plate: Plate, order: Array | None, count: Array) -> Batch:
     """The batch of a step: the next rows in `order`, or all of those in a stream."""
     _, size, batch = plate
     places = jnp.arange(batch)
@@ -91,7 +91,7 @@ class Engine:
         if not self.plate:
             return Batch()
         (control,) = state.controls.values()
-        return take(self.plate, inputs.layout.get(ORDER), control.count)
+        return take_batch(self.plate, inputs.layout.get(ORDER), control.count)
 
     def fit_locals(self, inputs: Inputs, state: State) -> Q:
         rows = self.plate.batch if self.plate else 0

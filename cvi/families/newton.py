@@ -22,7 +22,7 @@ class Point(NamedTuple):
     close: jax.Array  # whether rounding may hide what is left to gain
 
 
-State = tuple[int, Point, jax.Array, jax.Array]
+Iterate = tuple[int, Point, jax.Array, jax.Array]
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -46,7 +46,7 @@ def invert_expectation(family: "Family", m: jax.Array) -> jax.Array:
         close = decrement < eps**0.5 + eps * _dot(jnp.abs(eta), jnp.abs(m))
         return Point(eta, value, direction, decrement, close), residual
 
-    def advance(state: State) -> State:
+    def advance(state: Iterate) -> Iterate:
         count, point, step, done = state
         trial, residual = evaluate(point.eta + step * point.direction)
         # By convexity, a slope that still points onward also proves descent.

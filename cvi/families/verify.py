@@ -55,11 +55,11 @@ def both_sides(family: Family, eta: jax.Array, x: jax.Array) -> dict[str, tuple]
     with suppress(NotImplementedError):  # The distribution may only be a sampler.
         sides["log_partition"] = log_q, family.distribution(eta).log_prob(x)
     # The other laws hold at the draws of a distribution that covers too little.
-    narrowed = shortfall(family.distribution(eta).support, family.support)
+    narrowed = uncovered(family.distribution(eta).support, family.support)
     return sides | {"support": (narrowed, 0.0)}
 
 
-def shortfall(part: Constraint | None, whole: Constraint) -> jax.Array | float:
+def uncovered(part: Constraint | None, whole: Constraint) -> jax.Array | float:
     """How far the bounds that one support states lie inside those of another."""
     gap = 0.0
     for end, sign in (("lower_bound", 1), ("upper_bound", -1)):

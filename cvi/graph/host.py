@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cvi.devices.sharded import fetch, unpack
+from cvi.devices.sharded import fetch, from_shards
 from cvi.graph.expression import Equation, Known, Node, ancestry, evaluate
 
 # The primitives without parameters that matter, and their equals in NumPy.
@@ -102,6 +102,8 @@ def compile_nodes(
     """A program from `inputs` to `wanted`, the same one at every call."""
 
     def program(*arrays: Any) -> tuple[jax.Array, ...]:
-        return evaluate(wanted, dict(zip(inputs, map(unpack, arrays), strict=True)))
+        return evaluate(
+            wanted, dict(zip(inputs, map(from_shards, arrays), strict=True))
+        )
 
     return wanted[0].memo.setdefault((compile_nodes, wanted, inputs), jax.jit(program))

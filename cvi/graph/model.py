@@ -14,7 +14,7 @@ from numpyro.distributions.constraints import Constraint
 from numpyro.primitives import CondIndepStackFrame
 
 from cvi.devices.arrays import Tree
-from cvi.devices.sharded import unpack
+from cvi.devices.sharded import from_shards
 from cvi.graph.expression import Known, Node, Nodes, NodeValue, evaluate
 from cvi.graph.limits import Limit
 
@@ -133,7 +133,7 @@ class Model:
 
     def known(self, data: Data, values: Values) -> dict[Node, NodeValue]:
         """Pair the input nodes with their values."""
-        known = dict(zip(self.data, map(unpack, data), strict=True))
+        known = dict(zip(self.data, map(from_shards, data), strict=True))
         for name, value in values.items():
             site = self.latents.get(name)
             nodes = site.node if site else self.params[name].nodes

@@ -1,7 +1,7 @@
 """CVI as a guide for stock SVI."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,12 @@ from cvi.devices.batching import batch_size, batched
 from cvi.engine.control import State
 from cvi.engine.step import Engine
 from cvi.graph.model import Data, Model, Values
-from cvi.graph.read.arguments import Arguments
+from cvi.graph.read.arguments import Arguments, ModelFunction
 from cvi.infer.feed import Batches, Feed, make_feed
 from cvi.infer.optimizer import Natural
 from cvi.plan.batches import local_names
 from cvi.plan.choose import Choices, Groups, Plan
+from cvi.plan.forms import Families
 from cvi.posterior.posterior import generator
 
 # Quantiles take as many draws as two seconds of work allow, within these bounds.
@@ -40,10 +41,10 @@ class AutoCVI(AutoGuide):
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: ModelFunction,
         *,
         prefix: str = "auto",
-        families: Mapping[str, Any] | None = None,
+        families: Families | None = None,
         blocks: Groups = None,
     ) -> None:
         super().__init__(model, prefix=prefix)
@@ -64,13 +65,13 @@ class AutoCVI(AutoGuide):
         current, params = lax.stop_gradient((natural, params))
         state = current.state._replace(q={**current.state.q, PARAMS: params})
         if numpyro.get_mask() is False:
-            return predict(feed, state.q, natural.witness)
+            return guide_predictions(feed, state.q, natural.witness)
         plan, engine, inputs = feed.read((args, kwargs))
         batch = engine.batch(inputs, state)
         given: dict[str, Any] = {PARAMS: params}
         given |= fit_locals(engine, inputs, state) if engine.locals else {}
         q: Q = {**state.q, **given}
-        values, log_q = draw(plan, batch.plain(inputs), q, numpyro.prng_key())
+        values, log_q = draw_latents(plan, batch.plain(inputs), q, numpyro.prng_key())
         for block in engine.locals:  # The model scales their densities to all rows.
             log_q -= (engine.scale - 1) * block.form.family.entropy(q[block.name]).sum()
         if natural.step_size:
@@ -176,9 +177,9 @@ def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
-def predict(feed: Feed, q: Q, witness: Array) -> dict[str, Array]:
+def guide_predictions(feed: Feed, q: Q, witness: Array) -> dict[str, Array]:
     plan, inputs, q = feed.posterior(q, witness)
-    values, _ = draw(plan, inputs, q, numpyro.prng_key())
+    values, _ = draw_latents(plan, inputs, q, numpyro.prng_key())
     if not (isinstance(feed, Batches) and feed.order is None):
         return emit(plan.model, values)
     # The model draws the locals of a stream's new rows from their prior.
@@ -228,7 +229,9 @@ def refuse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnums=0)
-def draw(plan: Plan, inputs: Inputs, q: Q, key: Array) -> tuple[dict[str, Array], Any]:
+def draw_latents(
+    plan: Plan, inputs: Inputs, q: Q, key: Array
+) -> tuple[dict[str, Array], Any]:
     """Draw constrained values, and their log density under q."""
     total, keys = Draw(), jax.random.split(key, len(plan.blocks))
     for block, subkey in zip(plan.draw_order, keys, strict=True):
@@ -246,7 +249,7 @@ def draw_many(plan: Plan, inputs: Inputs, q: Q, keys: Array) -> dict[str, Array]
     model = plan.model
 
     def one(key: Array) -> dict[str, Array]:
-        values, _ = draw(plan, inputs, q, key)
+        values, _ = draw_latents(plan, inputs, q, key)
         derived, known = dict(model.deterministic), {**q[PARAMS], **values}
         seed = (
             {model.seed: jax.random.bits(key, dtype=np.uint32)} if model.random else {}

@@ -23,8 +23,8 @@ from cvi.correct.joint.whole import (
     leave_joint,
     solved,
 )
-from cvi.correct.parts import parts_of, projected
-from cvi.correct.space import join
+from cvi.correct.parts import parts_of, with_marginals
+from cvi.correct.space import concatenate
 from cvi.correct.survey import survey_groups, survey_starts
 from cvi.correct.verdict import Course, Modes, judge
 from cvi.devices.sharded import fetch
@@ -95,7 +95,7 @@ class Ending:
             q, rng = fetch(view.q), self.search.rng
             parts += parts_of(plan.model, plan.factorised, view.inputs, q, rng)
         if outcome and (blocks := plan.projection):
-            return *parts, projected(
+            return *parts, with_marginals(
                 plan.model, blocks, view.inputs, view.q, outcome.part
             )
         return (*parts, outcome.part) if outcome else tuple(parts)
@@ -141,7 +141,7 @@ def some_draws(view: View, rng: np.random.Generator, deadline: float) -> Outcome
         found.append(space.evaluate(rng.standard_normal((space.batch, space.size))))
         if time.monotonic() > deadline:
             break
-    points = join(found)
+    points = concatenate(found)
     if not (usable := np.isfinite(points.log_density)).any():
         raise KeyboardInterrupt
     joint = view.maps.joint

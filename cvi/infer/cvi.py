@@ -1,7 +1,7 @@
 """The main entry point."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from cvi.devices.sharded import line
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import diagnose
 from cvi.graph.check.screen import screen
-from cvi.graph.read.arguments import Arguments
+from cvi.graph.read.arguments import Arguments, ModelFunction
 from cvi.graph.read.batches import refuse_escapes, subsampled_plates
 from cvi.infer.conclude import Ending
 from cvi.infer.fitting import fit_q, make_search
@@ -27,6 +27,7 @@ from cvi.infer.progress import Progress
 from cvi.infer.resume import restore
 from cvi.infer.route import Route, choose_route, read_whole, refuse_stream
 from cvi.plan.choose import Choices, Groups
+from cvi.plan.forms import Families
 from cvi.plan.table import Table
 from cvi.posterior.posterior import generator
 from cvi.results.fit import Fit, Source
@@ -58,9 +59,9 @@ class CVI:
         progress_bar: Whether to show progress.
     """
 
-    model: Callable[..., Any]
+    model: ModelFunction
     _: KW_ONLY
-    families: Mapping[str, Any] | None = None
+    families: Families | None = None
     blocks: Groups = None
     step_size: float | None = None
     max_steps: int = 1000
@@ -157,20 +158,19 @@ class CVI:
 
 NO_START = (
     "No start gave {} a finite ELBO and gradient. Check that the priors are proper, "
-    "and that the model's density does not overflow to NaN where they put their mass."
+    "that the model's density does not overflow to NaN where they put their mass, "
+    "and that the data rule out no part of the support of a family in families=."
 )
 
 
-def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Table:
+def explain(model: ModelFunction, *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
     with working():
         _, program, inputs, _, notes = router(model, (args, kwargs))(Choices())
         return program.plan.table(inputs) + Table((), (), notes)
 
 
-def router(
-    model: Callable[..., Any], arguments: Arguments
-) -> Callable[[Choices], Route]:
+def router(model: ModelFunction, arguments: Arguments) -> Callable[[Choices], Route]:
     """Read a model once, to be planned with a field or without."""
     plates, whole = read_whole(model, arguments)
     if not whole:
@@ -178,7 +178,7 @@ def router(
     return partial(choose_route, model, arguments, whole, plates)
 
 
-def family_names(families: Mapping[str, Any] | None) -> list[tuple[str, str]]:
+def family_names(families: Families | None) -> list[tuple[str, str]]:
     """A description of `families=` that is the same in every process."""
     return sorted(
         (site, getattr(family, "__name__", type(family).__name__))

@@ -1,9 +1,9 @@
 """The data that `AutoCVI` steps on: all rows, a plate's batches, or a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.core
@@ -18,7 +18,7 @@ from cvi.engine.step import ORDER, Engine
 from cvi.engine.sweep import settle, with_local_starts
 from cvi.graph.check.screen import screen
 from cvi.graph.model import Data
-from cvi.graph.read.arguments import Arguments, is_float, is_key
+from cvi.graph.read.arguments import Arguments, ModelFunction, is_float, is_key
 from cvi.graph.read.batches import Resized, read_batch, read_subsampling
 from cvi.graph.read.reader import read
 from cvi.infer.program import program_for, recall
@@ -39,7 +39,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Feed(ABC):
-    model: Callable[..., Any]
+    model: ModelFunction
     plan: Plan  # Of `SVI.init`, like the next two.
     inputs: Inputs
     fingerprint: Hashable
@@ -63,7 +63,7 @@ class Feed(ABC):
 
 
 def make_feed(
-    model: Callable[..., Any],
+    model: ModelFunction,
     arguments: Arguments,
     choices: Choices,
     rng: np.random.Generator,

@@ -44,7 +44,9 @@ def count_starts(plan: Plan, asked: int | None) -> tuple[int, int]:
     few = plan.tame or plan.factorised
     starts = 6 if plan.work < CHEAP else 4 if plan.work < COSTLY or not few else 2
     # Mean field is seldom trusted, so many starts would not change its verdict.
-    return starts, starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
+    most = starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
+    # Where θ cannot be scanned for a higher optimum, starts do all the looking.
+    return starts if plan.bounded or plan.factorised else 2 * starts, most
 
 
 def warm_up(program: Program, search: Search, audit: Audit) -> None:

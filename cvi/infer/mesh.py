@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from cvi.devices.processes import digest, exchange, join, owners, require_same
+from cvi.devices.processes import digest, exchange, join_rows, owners, require_same
 from cvi.devices.sharded import fetch, is_sharded, replicate, shard
 from cvi.graph.model import Data, Model
-from cvi.graph.read.arguments import Arguments, is_key, splits
+from cvi.graph.read.arguments import Arguments, ModelFunction, is_key, splits
 from cvi.graph.read.closures import may_be_rounded, with_new_views
 from cvi.graph.read.reader import Reading, read, read_with
 from cvi.infer.program import recall
@@ -22,16 +22,15 @@ from cvi.results.rows import find_ties
 from cvi.results.signature import sign
 from cvi.results.source import Record, Source
 
-Function = Callable[..., Any]
 MakeSource = Callable[[Model, Data], Source]
 
 
 def read_on_mesh(
-    function: Function,
+    function: ModelFunction,
     arguments: Arguments,
     mesh: Mesh,
     rows: Collection[str] | None,
-    settings: list[Any],
+    settings: list[object],
 ) -> tuple[Reading, MakeSource]:
     """Trace a model and shard its data; all processes must share the `settings`."""
     if any(
@@ -74,11 +73,11 @@ def place(x: Any, mesh: Mesh) -> Any:
 
 
 def read_parts(
-    function: Function,
+    function: ModelFunction,
     arguments: Arguments,
     mesh: Mesh,
     rows: Collection[str] | None,
-    settings: list[Any],
+    settings: list[object],
 ) -> tuple[Reading, MakeSource]:
     """Trace the model on all rows, of which each process holds some."""
     arrays, merge = next(splits(arguments))
@@ -100,7 +99,9 @@ def read_parts(
     ]
     reading = read_abstractly(function, blanks, merge, mesh)
     data = [
-        join(arrays[i], counts, mesh) if i < len(local) and local[i] else place(x, mesh)
+        join_rows(arrays[i], counts, mesh)
+        if i < len(local) and local[i]
+        else place(x, mesh)
         for i, x in enumerate(reading.data)
     ]
 
@@ -119,7 +120,7 @@ def read_parts(
     return replace(recall(reading), data=data), source
 
 
-def argument_names(function: Function, merge: Callable, count: int) -> list[tuple]:
+def argument_names(function: ModelFunction, merge: Callable, count: int) -> list[tuple]:
     """For each array, the argument that holds it and a label to show."""
     marks = [object() for _ in range(count)]
     args, kwargs = merge(marks)
@@ -171,7 +172,7 @@ def find_rows(
 
 
 def read_abstractly(
-    function: Function, blanks: list[np.ndarray], merge: Callable, mesh: Mesh
+    function: ModelFunction, blanks: list[np.ndarray], merge: Callable, mesh: Mesh
 ) -> Reading:
     """Trace without the rows' values, and check that all processes traced alike."""
     reading, failure = None, None

@@ -60,7 +60,7 @@ class NaturalGradient(Adam):
         steps, gradients = partition(g)
         count, adam = super().update(gradients, (count, adam), value)
         return count, (
-            {name: take(x, steps[name]) for name, x in natural.items()},
+            {name: apply_step(x, steps[name]) for name, x in natural.items()},
             adam,
         )
 
@@ -92,7 +92,7 @@ def partition(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return natural, {name: x for name, x in params.items() if name not in natural}
 
 
-def take(natural: Natural, gradient: Natural) -> Natural:
+def apply_step(natural: Natural, gradient: Natural) -> Natural:
     """Apply a step. The clock moves by one, which undoes any scaling of the loss."""
     moved = jax.tree.map(lambda x, g: x - g / -gradient.clock, natural, gradient)
     finite = jnp.array(

@@ -52,7 +52,7 @@ def program_for(model: Model, choices: Choices) -> Program:
 
 
 @per_model
-def spread(model: Model, program: Program, mesh: Mesh, rows: int) -> Program:
+def on_mesh(model: Model, program: Program, mesh: Mesh, rows: int) -> Program:
     one_pass = SpreadPass(program.engine, mesh, rows)
     maps = Maps(program.plan.joint, partial(spread_jit, mesh, rows))
     return replace(program, one_pass=one_pass, maps=maps, warm=True)
@@ -67,5 +67,5 @@ def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
     if not (inputs := program.plan.inputs(reading.data)):
         return prepare(reading, choices._replace(field=False))
     if rows := next(filter(is_sharded, inputs.data), None):
-        program = spread(model, program, rows.mesh, rows.length)
+        program = on_mesh(model, program, rows.mesh, rows.length)
     return program, inputs

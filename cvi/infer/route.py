@@ -1,7 +1,6 @@
 """Plan a model on all rows and, where their average is that fit, on batches."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from cvi.blocks.family import FamilyBlock
 from cvi.engine.passes import Passes
 from cvi.graph.check.screen import screen
 from cvi.graph.model import Model, per_model
-from cvi.graph.read.arguments import Arguments, is_float
+from cvi.graph.read.arguments import Arguments, ModelFunction, is_float
 from cvi.graph.read.batches import Plate, Subsampling, read_batch, read_subsampling
 from cvi.graph.read.reader import Reading
 from cvi.infer.program import Program, prepare, program_for, recall
@@ -45,7 +44,7 @@ class Route(NamedTuple):
 
 
 def choose_route(
-    model: Callable[..., Any],
+    model: ModelFunction,
     arguments: Arguments,
     whole: Reading,
     plates: tuple[Plate, ...],
@@ -87,7 +86,7 @@ def whole_obstacle(plan: Plan, plates: tuple[Plate, ...], whole: Reading) -> str
 
 
 def batch_reading(
-    model: Callable[..., Any], arguments: Arguments, plate: Plate
+    model: ModelFunction, arguments: Arguments, plate: Plate
 ) -> Reading | None:
     """None if the model runs only with all rows, as when it ignores the indices."""
     try:
@@ -98,14 +97,14 @@ def batch_reading(
 
 
 def plan_batch(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
-    batched = split(
+    batched = batched_for(
         reading.build(), plate, choices._replace(wide=False, conditional=False)
     )
     return Minibatch(batched, Inputs(reading.data, batched.plan.centring(reading.data)))
 
 
 @per_model
-def split(model: Model, plate: Plate, choices: Choices) -> Batched:
+def batched_for(model: Model, plate: Plate, choices: Choices) -> Batched:
     return Batched(plate, pooled(model, program_for(model, choices).plan))
 
 
@@ -138,7 +137,7 @@ def plan_stream(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
     return found
 
 
-def read_whole(model: Callable[..., Any], arguments: Arguments) -> Subsampling:
+def read_whole(model: ModelFunction, arguments: Arguments) -> Subsampling:
     """Read a model on all its rows, and check its data."""
     plates, whole = read_subsampling(model, *arguments)
     return Subsampling(plates, whole and screen(recall(whole)))

@@ -31,7 +31,7 @@ def scout(search: Search, plan: Plan, view: View) -> None:
     count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
     gaussian, frame = view.outer, joint.frame(joint.outer, search.inputs.data)
     theta = landmarks(joint, gaussian.mean, frame)[: count // 2 + 1]
-    wide, log_volume = scatter(frame, count - len(theta), rng)
+    wide, log_volume = far_and_wide(frame, count - len(theta), rng)
     # A point matters if it is nearly as high as the optimum, or may hold as much mass.
     breadth = np.maximum(log_volume - gaussian.entropy(), 0) + CLEARLY_WORSE / 2
     lone = (rng.uniform(size=len(wide)) < 0.25) | (size > MAX_SIZE)
@@ -70,7 +70,7 @@ def landmarks(joint: Joint, mean: np.ndarray, frame: Frame) -> np.ndarray:
     return points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
 
 
-def scatter(
+def far_and_wide(
     frame: Frame, n: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw from wide Gaussians and the priors; give the log volume for each point."""

@@ -5,8 +5,6 @@ from cvi.linalg.dense import Dense
 from cvi.linalg.interface import PrecisionFactor, Structure
 from cvi.linalg.rows import Rows
 
-Factor = PrecisionFactor  # As `cvi.blocks` calls it.
-
 __all__ = [
     "SMALL",
     "Dense",

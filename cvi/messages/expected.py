@@ -201,7 +201,7 @@ def expect(
     expected = Expected(model, factor, forms, in_order(discrete))
     while True:
         try:
-            return replace(expected, needs=probe(expected, believe))
+            return replace(expected, needs=find_needs(expected, believe))
         except NoClosedForm as obstacle:
             names = [name for name in forms if name in obstacle.names]
         first = len(names) == 1 and not expected.sampled and not expected.quadrature
@@ -225,7 +225,7 @@ def in_order(selections: list[Selection]) -> tuple[Selection, ...]:
     )
 
 
-def probe(expected: Expected, believe: Believe) -> frozenset[tuple[str, Need]]:
+def find_needs(expected: Expected, believe: Believe) -> frozenset[tuple[str, Need]]:
     """Trace an expectation, to learn which moments it needs."""
     model, needs = expected.model, set()
 

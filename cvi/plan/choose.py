@@ -1,6 +1,6 @@
 """Choose the blocks of q."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -19,6 +19,7 @@ from cvi.graph.packing import Packing
 from cvi.graph.supports import unwrapped
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
 from cvi.plan.field import find_field, widest_field
+from cvi.plan.forms import Families
 from cvi.plan.joint import (
     MAX_OUTER,
     can_condition,
@@ -42,7 +43,7 @@ class Choices(NamedTuple):
     conditional: bool = True  # Whether it may be conditional on family blocks.
 
     @classmethod
-    def of(cls, families: Mapping[str, Any] | None, groups: Groups) -> "Choices":
+    def of(cls, families: Families | None, groups: Groups) -> "Choices":
         if any(isinstance(group, str) for group in groups or ()):
             raise ValueError(
                 "blocks= takes tuples of names, such as [('a', 'b'), ('c',)]."
@@ -134,7 +135,7 @@ class Plan:
         """For the widest field, if this plan passes it over."""
         joint = self.joint
         held = held_by_family(self.model, joint.sites, self.choices)
-        names = in_order(self.model, set(joint.sites) - held)
+        names = in_model_order(self.model, set(joint.sites) - held)
         field = widest_field(self.model, names) if joint.outer.size else None
         larger = field and set(field.packing.names) & set(joint.outer.names)
         return StructureFinder(field) if field and larger else None
@@ -163,7 +164,7 @@ def make_plan(model: Model, choices: Choices) -> Plan:
         else:
             kept += names
             mixed += names if held_by_family(model, names, choices) else ()
-    kept, cut, mixed = (in_order(model, names) for names in (kept, cut, mixed))
+    kept, cut, mixed = (in_model_order(model, names) for names in (kept, cut, mixed))
     factorised, projection = (by_family(model, x, choices) for x in (cut, mixed))
     candidates = projection.blocks if projection else ()
     held = held_by_family(model, kept, choices)
@@ -201,7 +202,7 @@ def held_by_family(model: Model, names: Sequence[str], choices: Choices) -> set[
     return {x for x in names if x in choices.named or model.latents[x].discrete}
 
 
-def in_order(model: Model, names: Collection[str]) -> tuple[str, ...]:
+def in_model_order(model: Model, names: Collection[str]) -> tuple[str, ...]:
     return tuple(name for name in model.latents if name in names)
 
 

@@ -15,14 +15,21 @@ from numpyro.distributions import constraints
 from cvi import families
 from cvi.blocks.family import FamilyBlock
 from cvi.blocks.starts import Starter
-from cvi.graph.analyse.rewrite import Groups, extra_factor, free_shapes, unconstrain
+from cvi.graph.analyse.rewrite import Merges, extra_factor, free_shapes, unconstrain
 from cvi.graph.analyse.selection import moved
 from cvi.graph.expression import Node, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model
 from cvi.graph.supports import same_support
 from cvi.messages.beliefs import Form
 from cvi.messages.expected import Expected, expect
-from cvi.plan.forms import choose_form, dense_form, gaussian_form, given_forms, survey
+from cvi.plan.forms import (
+    Families,
+    choose_form,
+    dense_form,
+    gaussian_form,
+    given_forms,
+    survey,
+)
 from cvi.plan.table import (
     CLOSED_FORM,
     MONTE_CARLO,
@@ -111,7 +118,7 @@ def is_factor_model(model: Model, factor: Factor) -> bool:
 
 
 def plan_blocks(
-    model: Model, names: tuple[str, ...], given: Mapping[str, Any], blocks: Blocks
+    model: Model, names: tuple[str, ...], given: Families, blocks: Blocks
 ) -> Factorised:
     """Give each latent a family and each factor a method; no data are read."""
     chosen = given_forms(model, names, given)
@@ -147,7 +154,7 @@ def free_form(model: Model, latent: Latent, terms: Sequence[Expected]) -> Form:
 
 
 def given_groups(
-    model: Model, names: Sequence[str], given: Mapping[str, Any], blocks: Blocks
+    model: Model, names: Sequence[str], given: Families, blocks: Blocks
 ) -> dict[str, tuple[str, ...]]:
     """The user's blocks that are to be dense Gaussians in unconstrained space."""
     groups = {}
@@ -192,7 +199,7 @@ def with_supports(model: Model, names: Sequence[str]) -> Model:
     return replace(model, factors=factors)
 
 
-def sweep_order(model: Model, forms: Mapping[str, Form], groups: Groups) -> list[str]:
+def sweep_order(model: Model, forms: Mapping[str, Form], groups: Merges) -> list[str]:
     """Locations, then scales and weights, then labels, whose start teaches the rest."""
     place = {name: index for index, name in enumerate(model.latents)}
 
@@ -212,7 +219,7 @@ def make_blocks(
     model: Model,
     order: Sequence[str],
     forms: Mapping[str, Form],
-    groups: Groups,
+    groups: Merges,
     terms: Sequence[Expected],
 ) -> tuple[FamilyBlock, ...]:
     names = {latent: f"q({latent})" for latent in order}

@@ -23,6 +23,7 @@ from cvi.messages.expected import Expected, expect
 
 # The longest axis to keep dense because a sum runs over it. Each member then has 5,150
 # parameters, and a Cholesky factorisation in every step.
+Families = Mapping[str, Family | type[Family]]  # The user's, by site.
 MAX_VECTOR = 100
 # The same for an event that only Monte Carlo reaches, with a few dozen draws a step.
 MAX_SAMPLED_VECTOR = 16
@@ -206,7 +207,5 @@ def given_form(latent: Latent, choice: Family | type[Family]) -> Form:
     return Form(family, latent.shape)
 
 
-def given_forms(
-    model: Model, names: Sequence[str], given: Mapping[str, Family | type[Family]]
-) -> dict[str, Form]:
+def given_forms(model: Model, names: Sequence[str], given: Families) -> dict[str, Form]:
     return {n: given_form(model.latents[n], given[n]) for n in names if n in given}

@@ -14,7 +14,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import cvi
-from cvi.devices.processes import join
+from cvi.devices.processes import join_rows
 from cvi.devices.sharded import is_sharded, line
 from cvi.plan.choose import Choices
 from models import large
@@ -155,7 +155,7 @@ def refusals(address, process):
     for cut in (0, 1, 9):
         local = mine({"x": rows}, process, cut)["x"]
         with jax.enable_x64(True):
-            joined = join(local, np.array([cut, 11 - cut]), line(mesh))
+            joined = join_rows(local, np.array([cut, 11 - cut]), line(mesh))
             say(f"join {cut}", np.array_equal(joined, rows))
     x, y = np.random.default_rng(0).normal(size=(2, 10))
     whole = {"x": x, "y": y, "weight": np.full(10, 2.0)}

@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import cvi
-from cvi.engine.step import take
+from cvi.engine.step import take_batch
 from cvi.graph.read.batches import Plate
 from models import batched, large
 from models.lda import simulate_documents
@@ -143,7 +143,7 @@ def test_a_pass_weighs_every_row_alike(size, batch):
     rows, total = Plate("row", size, batch), np.zeros(size)
     order = jnp.array(np.random.default_rng(0).permutation(size))
     steps = np.arange(rows.steps, 2.0 * rows.steps)
-    found = jax.jit(jax.vmap(lambda count: take(rows, order, count)))(steps)
+    found = jax.jit(jax.vmap(lambda count: take_batch(rows, order, count)))(steps)
     np.add.at(total, np.asarray(found.rows), found.weights * found.share[:, None])
     np.testing.assert_allclose(total, 1, rtol=1e-6)
 

@@ -13,13 +13,13 @@ from cvi.correct.error import Report, Worst, entry, moment_gap
 from cvi.correct.joint.maps import View
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, layout, stratified
 from cvi.correct.joint.probe import Probe, Tilt
-from cvi.correct.space import Points, Space, join
+from cvi.correct.space import Points, Space, concatenate
 from cvi.correct.weights import Sample
 from cvi.posterior.interpolated import Interpolated
-from cvi.posterior.particles import Particles, correlate, unpack
+from cvi.posterior.particles import Particles, by_site, correlate
 
 MAX_SHARED = 200  # A site with more entries than this is taken for a set of groups.
-MAX_NODES = 3000
+MAX_NODES = 3000  # Each stores a factorised precision.
 DRAWS = 4  # From the interpolant, for each effective draw that is wanted.
 # Halving a cubic spline's spacing divides its error by 16; this much is relied on.
 REFINEMENT = 4
@@ -104,7 +104,9 @@ def on_grid(view: View, corrector: Corrector, corrected: bool) -> Outcome | None
     drift = abs(rough.posterior.log_mean - report.log_evidence) / REFINEMENT
     error = float(np.hypot(report.log_evidence_error, drift))
     report = replace(report, log_evidence_error=error)
-    report = with_tilt(view, report, tilt, by_node, moved(sample, plain), corrected)
+    report = with_tilt(
+        view, report, tilt, by_node, tilt_shift(sample, plain), corrected
+    )
     return Outcome(part, report, plain.elbo(), witness(view))
 
 
@@ -126,7 +128,7 @@ def blended(
     weights = weights * sound.any(axis=1) / (weights @ sound.any(axis=1))
     used, nodes = np.unique(nodes, return_inverse=True)
     found = grid.points()
-    probe = join([found[node].extra for node in used])
+    probe = concatenate([found[node].extra for node in used])
     gaussians = mean_of(probe, corrected), probe.precision
     part = Interpolated(weights, points.values, nodes, blend, *gaussians, layout(joint))
     shares = np.take_along_axis(nodes, nearest, axis=1)[:, 0]
@@ -143,7 +145,9 @@ def by_draws(view: View, corrector: Corrector, corrected: bool) -> Outcome:
     plain = reweighed(sample, bounds + view.outer.log_det)
     report = report if corrected else corrector.test(space, sample)
     weights = corrector.weights(sample, report)
-    report = with_tilt(view, report, tilt, weights, moved(sample, plain), corrected)
+    report = with_tilt(
+        view, report, tilt, weights, tilt_shift(sample, plain), corrected
+    )
     part = as_draws(view.maps.joint, sample.points.values, weights)
     return Outcome(part, report, plain.elbo(), witness(view))
 
@@ -156,7 +160,7 @@ def with_field_draws(view: View, rng: np.random.Generator, corrected: bool) -> S
         points = space.evaluate(noise)
         probe, mean = points.extra, mean_of(points.extra, corrected)
         offsets = correlate(probe.precision, rng.standard_normal(mean.shape)[:, None])
-        drawn = unpack(layout(joint), mean + np.asarray(offsets)[:, 0])
+        drawn = by_site(layout(joint), mean + np.asarray(offsets)[:, 0])
         tilt = probe.tilt and probe.tilt._replace(shift=None)
         values = points.values | jax.device_get(drawn)
         return Points(noise, points.log_density, values, (probe.bound, tilt))
@@ -178,14 +182,14 @@ def witness(view: View) -> Particles | None:
 
 def mean_of(probe: Probe, corrected: bool) -> np.ndarray:
     tilt = probe.tilt if corrected else None
-    return probe.mean + np.nan_to_num(tilt.shift) if tilt else probe.mean
+    return np.asarray(probe.mean) + (np.nan_to_num(tilt.shift) if tilt else 0)
 
 
 def reweighed(sample: Sample, log_density: np.ndarray) -> Sample:
     return replace(sample, points=sample.points._replace(log_density=log_density))
 
 
-def moved(sample: Sample, plain: Sample) -> Worst:
+def tilt_shift(sample: Sample, plain: Sample) -> Worst:
     """How far the tilt moves θ."""
     values = {n: x for n, x in sample.points.values.items() if x[0].size <= 1000}
     return moment_gap(values, sample.posterior.values, plain.posterior.values)
@@ -196,7 +200,7 @@ def with_tilt(
     report: Report,
     tilt: Tilt | None,
     weights: np.ndarray,
-    moved: Worst,
+    tilt_shift: Worst,
     corrected: bool = True,
 ) -> Report:
     """Add the error that the tilt leaves. It corrects means, but not sds."""
@@ -213,7 +217,7 @@ def with_tilt(
     largest = max(field.packing.shapes, key=lambda pair: np.prod(pair[1]))[0]
     bias = max(
         Worst(float(max(sd_error, mean_error / (1 + corrected))), largest),
-        moved._replace(value=doubt * moved.value),
+        tilt_shift._replace(value=doubt * tilt_shift.value),
         report.bias or Worst(0.0),
     )
     error = float(np.hypot(report.log_evidence_error, doubt * gap))

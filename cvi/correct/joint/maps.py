@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Wrapped
 
 from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
@@ -18,15 +19,16 @@ from cvi.correct.correction import CHAINS
 from cvi.correct.joint.probe import probe
 from cvi.correct.joint.profile import profile
 from cvi.correct.joint.transport import Centre, centre, firm, rounding, transport
-from cvi.correct.space import Draws, Points, Space, join, log_normal
+from cvi.correct.space import Draws, Points, Space, concatenate, log_normal
+from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size, batched
 from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch, is_sharded
 from cvi.graph.analyse.cost import cost, is_bounded
 from cvi.graph.analyse.hoist import hoist
 
-MAX_BATCH = 512
-SOLVER_REACH = 15.0
+MAX_BATCH = 512  # Points in one call, beyond which its overhead no longer counts.
+SOLVER_REACH = 15.0  # Sds of q. Further out, an adaptive solver may hardly end.
 GRADIENT = 3  # The work of a gradient, in evaluations.
 FEW, MANY = 0.01, 10  # Calls of a program, relative to those of the step.
 
@@ -47,30 +49,30 @@ class Maps:
 
     @cached_property
     def reach(self) -> float:
-        """The sds of q up to which it is weighed. Far out, a solver may hardly end."""
+        """The sds of q up to which it is weighed."""
         rows = [factor.log_prob for factor in self.joint.model.factors.values()]
         return np.inf if is_bounded(rows) else SOLVER_REACH
 
-    def over_points(self, function: Callable[..., Any], work: float) -> Any:
-        def program(inputs: Inputs, q: Q, fixed: Any, points: Array) -> Any:
+    def over_points(self, function: Callable[..., Any], work: float) -> Wrapped:
+        def program(inputs: Inputs, q: Q, fixed: Tree, points: Array) -> Tree:
             one = partial(function, inputs, q, fixed)
             return batched(one, points, batch_size(self.joint.cost.width / 4))
 
         return self.compile(program, work)
 
     @cached_property
-    def evaluate(self) -> Any:
+    def evaluate(self) -> Wrapped:
         return self.over_points(
             partial(transport, self.joint, False), self.joint.cost.work
         )
 
     @cached_property
-    def rounding(self) -> Any:
+    def rounding(self) -> Wrapped:
         return self.over_points(
             partial(rounding, self.joint), FEW * self.joint.cost.work
         )
 
-    def differentiate(self, *arguments: Any) -> tuple[Any, Any]:
+    def differentiate(self, *arguments: Tree) -> tuple[Wrapped, Wrapped]:
         """A program for what all gradients share, and one that takes it as `fixed`."""
         leaves, tree = jax.tree.flatten(arguments)
         if (key := (tree, tuple(map(np.shape, leaves)))) not in self.gradients:
@@ -91,41 +93,41 @@ class Maps:
         return self.gradients[key]
 
     @cached_property
-    def probe(self) -> Any:
-        def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Any:
+    def probe(self) -> Wrapped:
+        def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Tree:
             return probe(self.joint, inputs, q, theta)
 
         return self.over_points(one, self.joint.work)
 
     @cached_property
-    def place(self) -> Any:
-        def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Any:
+    def place(self) -> Wrapped:
+        def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Tree:
             values = self.joint.place(inputs, q, theta).values
             return {name: values[name] for name in self.joint.outer.names}
 
         return self.over_points(one, 0)
 
     @cached_property
-    def centre(self) -> Any:
+    def centre(self) -> Wrapped:
         return self.compile(partial(centre, self.joint), FEW * self.joint.cost.work)
 
     @cached_property
-    def summarise(self) -> Any:
+    def summarise(self) -> Wrapped:
         return self.compile(partial(summarise, self.joint), 0)
 
     @cached_property
-    def concentrate(self) -> Any:
+    def concentrate(self) -> Wrapped:
         return self.compile(partial(concentrate, self.joint), 0)
 
     @cached_property
-    def log_fitted(self) -> Any:
+    def log_fitted(self) -> Wrapped:
         def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Array:
             return log_fitted(self.joint, inputs, q, theta)
 
         return self.over_points(one, 0)
 
     @cached_property
-    def profile(self) -> Any:
+    def profile(self) -> Wrapped:
         return self.compile(partial(profile, self.joint), self.work)
 
 
@@ -209,13 +211,13 @@ class View:
         return np.hstack([theta, noise[:, len(mean) :]])
 
     def call(
-        self, program: Any, points: np.ndarray, batch: int, fixed: Any = None
-    ) -> Any:
+        self, program: Wrapped, points: np.ndarray, batch: int, fixed: Tree = None
+    ) -> Tree:
         """Evaluate any number of points in batches of one shape."""
         if len(points) == batch:
             return jax.tree.map(np.asarray, program(*self.resident, fixed, points))
         padded = np.resize(points, (-(-len(points) // batch), batch, points.shape[1]))
-        found = join([self.call(program, x, batch, fixed) for x in padded])
+        found = concatenate([self.call(program, x, batch, fixed) for x in padded])
         return jax.tree.map(lambda x: x[: len(points)], found)
 
     def is_lost(self, points: np.ndarray) -> np.ndarray:

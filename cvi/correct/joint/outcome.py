@@ -1,6 +1,6 @@
 """Keep corrected draws, or a Gaussian field, as part of a posterior."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,6 +9,8 @@ from numpyro.distributions import constraints
 from cvi.blocks.joint import Joint
 from cvi.correct.error import Report
 from cvi.correct.space import Draws
+from cvi.devices.arrays import AnyArray
+from cvi.linalg import PrecisionFactor
 from cvi.plan.field import base_support
 from cvi.posterior.part import Part
 from cvi.posterior.particles import DrawnField, Particles
@@ -28,7 +30,7 @@ def layout(joint: Joint) -> tuple:
     return tuple((*pair, count) for pair, count in zip(shapes, axes, strict=True))
 
 
-def as_gaussian(joint: Joint, mean: Any, precision: Any) -> Particles:
+def as_gaussian(joint: Joint, mean: AnyArray, precision: PrecisionFactor) -> Particles:
     """A field without θ, in closed form."""
     arrays = jax.tree.map(lambda x: np.asarray(x)[None], (mean, precision))
     return Particles(np.ones(1), {}, *arrays, layout(joint))

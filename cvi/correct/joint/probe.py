@@ -5,7 +5,7 @@ Tilting each group of rows by its own δ shows how far q is off, and corrects it
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,11 @@ from jax import Array, lax
 from cvi.blocks.block import Inputs, Messages, Q
 from cvi.blocks.conditional import FIELD, Field, Refit
 from cvi.blocks.joint import Joint
+from cvi.devices.arrays import AnyArray
 from cvi.devices.batching import select
 from cvi.engine.update import update
 from cvi.graph.model import Values
-from cvi.linalg import Rows
+from cvi.linalg import PrecisionFactor, Rows
 from cvi.linalg.rows import scatter
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
@@ -35,9 +36,9 @@ class Tilt(NamedTuple):
 
 class Probe(NamedTuple):
     values: Values  # The outer latents, constrained.
-    bound: Any  # L(θ).
-    mean: Any
-    precision: Any
+    bound: AnyArray  # L(θ).
+    mean: AnyArray
+    precision: PrecisionFactor
     tilt: Tilt | None  # None if the field is Gaussian.
 
 

@@ -1,9 +1,9 @@
 """Choose how θ and its field are corrected: together or, if large, θ alone."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from jax.stages import Wrapped
 
 from cvi.correct.correction import Corrector
 from cvi.correct.error import ENOUGH_ESS, Report
@@ -30,7 +30,7 @@ def first_space(view: View) -> Space:
     return view.collapsed() if is_large(view) and len(view.outer.mean) else view.whole()
 
 
-def first_calls(view: View) -> list[tuple[Any, tuple]]:
+def first_calls(view: View) -> list[tuple[Wrapped, tuple]]:
     """The programs that this fit is sure to need, with arguments of the right types."""
     maps, space, leading = view.maps, first_space(view), (view.inputs, view.q)
     points = np.zeros((space.batch, space.size))
@@ -39,7 +39,7 @@ def first_calls(view: View) -> list[tuple[Any, tuple]]:
         return [(program, (*leading, None, points))]
     calls = [(maps.centre, (*leading, view.outer.mean))]
     if maps.joint.field and maps.joint.field.likelihoods:
-        fixed = maps.centre.eval_shape(*calls[0][1])._replace(predictors=())
+        fixed = maps.centre.trace(*calls[0][1]).out_info._replace(predictors=())
         calls.append((maps.evaluate, (*leading, fixed, points)))
     return calls
 

@@ -12,7 +12,7 @@ from cvi.graph.expression import Node, Nodes, add_equation, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model, constrain
 from cvi.graph.packing import Packing, Vector
 
-Groups = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each holds.
+Merges = Mapping[str, tuple[str, ...]]  # New latents, and the sites that each holds.
 
 
 def rebuild(tree: Nodes, changes: dict[Node, Node]) -> Nodes:
@@ -65,7 +65,7 @@ def free_shapes(model: Model, sites: tuple[str, ...]) -> dict[str, tuple[int, ..
     return dict(Packing.of(model, sites).shapes)
 
 
-def unconstrain(model: Model, groups: Groups) -> Model:
+def unconstrain(model: Model, groups: Merges) -> Model:
     """Replace each group of sites by one real latent."""
     latents, free = dict(model.latents), {}
     for name, sites in groups.items():

@@ -15,7 +15,7 @@ from numpyro.primitives import Messenger
 
 from cvi.devices.arrays import Tree
 from cvi.devices.compile import jit_for_few_calls
-from cvi.devices.sharded import fetch, unpack
+from cvi.devices.sharded import fetch, from_shards
 from cvi.graph.analyse.cost import cost
 from cvi.graph.expression import Node, Nodes, evaluate, splice
 from cvi.graph.model import Data, Model, Values, per_model
@@ -151,7 +151,7 @@ class Reference:
 @per_model
 def compile_sums(model: Model, reference: Reference) -> Wrapped:
     def sums(data: Data, captured: list, values: Values) -> dict[str, tuple]:
-        inputs = [*map(unpack, data), *jax.tree.leaves(values), *captured]
+        inputs = [*map(from_shards, data), *jax.tree.leaves(values), *captured]
         theirs = evaluate(
             reference.results, dict(zip(reference.inputs, inputs, strict=True))
         )

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from cvi.graph.primitives import CUSTOM_DERIVATIVES, pullback, pullback_avals
 
 
-def structure(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
+def structure(jaxpr: Jaxpr, rules: bool = True) -> tuple[Hashable, ...]:
     """Reduce a jaxpr, less the arrays it captures; `rules` adds custom derivatives."""
     names: dict = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 

@@ -163,7 +163,9 @@ class ModelCall:
         second = trace(self.everything, self.arrays, latents | params, free, SEED)
         closed = [second.closed, first.closed] if params else [second.closed]
         data = [*self.arrays, *(const for jaxpr in closed for const in jaxpr.consts)]
-        jaxprs = tuple((structure(x.jaxpr), *map(number, x.consts)) for x in closed)
+        jaxprs = tuple(
+            (*structure(x.jaxpr), *map(lone_number, x.consts)) for x in closed
+        )
         key = jax.tree.structure(second.shapes), repr(self.skeleton), jaxprs
         build = partial(self.build, first, second, free)
         return Reading(data, key, build, self.model, self.arguments)
@@ -191,14 +193,14 @@ def unknowns(shapes: dict[str, Any]) -> dict[str, Any]:
     return jax.tree.map_with_path(node, shapes)
 
 
-def number(x: object) -> float | None:
+def lone_number(x: object) -> float | None:
     """The number in a captured array of one, as NumPyro makes of a scalar parameter."""
     single = isinstance(x, np.ndarray) and x.size == 1 and x.dtype.kind in "fi"
     return x.item() if single and np.isfinite(x).all() else None
 
 
 def as_stated(node: Node, x: object) -> Node:
-    if (value := number(x)) is None:
+    if (value := lone_number(x)) is None:
         return node
     return derive(lambda: jax.lax.full(node.shape, value, node.aval.dtype))
 
