@@ -119,4 +119,6 @@ def overshoot(
         inside = family.contains(x + 2 * beta * (x - y))
         return jnp.where(inside[..., None], x + beta * (x - y), x)
 
-    return list(map(onward, families, now, before))
+    # On a mesh an η is a pytree of shards.
+    triples = zip(families, now, before, strict=True)
+    return [jax.tree.map(partial(onward, family), x, y) for family, x, y in triples]

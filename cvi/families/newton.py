@@ -1,36 +1,44 @@
 """From m to η, by Newton's method on the convex function A(η) − η · m."""
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-
-if TYPE_CHECKING:
-    from cvi.families.family import Family
+from jax import Array
 
 MAX_TRIALS = 500  # Steps and halvings; it ends the search where no member has this m.
+
+
+class Convex(Protocol):
+    """What the search needs of a family."""
+
+    def log_partition(self, eta: Array) -> Array: ...
+    def expectation(self, eta: Array) -> Array: ...
+    def inverse_fisher_vector_product(self, eta: Array, v: Array) -> Array: ...
+    def contains(self, eta: Array) -> Array: ...
+    def _guess(self, m: Array) -> Array: ...
 
 
 class Point(NamedTuple):
     """An iterate. Scalars keep a last axis of length one."""
 
-    eta: jax.Array
-    value: jax.Array
-    direction: jax.Array
-    decrement: jax.Array
-    close: jax.Array  # whether rounding may hide what is left to gain
+    eta: Array
+    value: Array
+    direction: Array
+    decrement: Array
+    close: Array  # whether rounding may hide what is left to gain
 
 
-Iterate = tuple[int, Point, jax.Array, jax.Array]
+Iterate = tuple[int, Point, Array, Array]
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+def _dot(a: Array, b: Array) -> Array:
     return jnp.sum(a * b, -1, keepdims=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def invert_expectation(family: "Family", m: jax.Array) -> jax.Array:
+def invert_expectation(family: Convex, m: Array) -> Array:
     """Solve ∇A(η) = m for each batch element; NaN where the search fails.
 
     A step is halved until it stays in the domain and descends. The search ends
@@ -38,7 +46,7 @@ def invert_expectation(family: "Family", m: jax.Array) -> jax.Array:
     """
     eps = jnp.finfo(m.dtype).eps
 
-    def evaluate(eta: jax.Array) -> tuple[Point, jax.Array]:
+    def evaluate(eta: Array) -> tuple[Point, Array]:
         residual = m - family.expectation(eta)
         direction = family.inverse_fisher_vector_product(eta, residual)
         value = family.log_partition(eta)[..., None] - _dot(eta, m)
@@ -69,7 +77,7 @@ def invert_expectation(family: "Family", m: jax.Array) -> jax.Array:
 
 @invert_expectation.defjvp
 def _invert_expectation_jvp(
-    family: "Family", primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+    family: Convex, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
     eta = invert_expectation(family, *primals)
     return eta, family.inverse_fisher_vector_product(eta, *tangents)

@@ -6,6 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import plate, sample
+from scipy import special, stats
 
 import cvi
 
@@ -39,9 +40,27 @@ def narrowed(x, y):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [switched, narrowed])
-def test_spike_and_slab_is_never_good(model):
-    assert verdicts(model, X, Y, seeds=20) <= {"doubtful", "bad"}
+@pytest.mark.parametrize("model, site", [(switched, "slab"), (narrowed, "beta")])
+def test_spike_and_slab_in_mean_field_is_never_good(model, site):
+    found = verdicts(model, X, Y, seeds=20, families={site: cvi.families.Normal})
+    assert found <= {"doubtful", "bad"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model, spike", [(switched, 0), (narrowed, 0.01)])
+def test_spike_and_slab_beside_a_field_is_right_where_it_is_good(model, spike):
+    states = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+    covariances = (X * np.where(z, 9, spike**2) @ X.T + np.eye(100) / 4 for z in states)
+    logs = [stats.multivariate_normal.logpdf(Y, cov=x) for x in covariances]
+    truth = special.softmax(logs + stats.bernoulli.logpmf(states, 0.2).sum(axis=1))
+    method = cvi.CVI(model, num_starts=2, progress_bar=False)
+    fits = [method.run(jax.random.key(i), X, Y) for i in range(20)]
+    good = [fit for fit in fits if fit.diagnostics.verdict == "good"]
+    assert good
+    for fit in good:
+        used = fit.sample(jax.random.key(0), 8000)["used"]
+        found = np.bincount(used @ [2, 1], minlength=4) / 8000
+        np.testing.assert_allclose(found, truth, atol=0.075)  # Three errors at ESS 400.
 
 
 def two_slopes(x, y):
