@@ -18,10 +18,10 @@ from cvi.blocks.hierarchy import (
     moments,
     prior_moments,
 )
-from cvi.blocks.labels import label, probabilities
+from cvi.blocks.labels import probabilities, states_at
 from cvi.blocks.priors import Frame, Stray, prior_frame
 from cvi.graph.analyse.cost import Cost, cost
-from cvi.graph.model import Data, Factor, Model, Values, constrain
+from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.packing import Packing
 from cvi.messages.quadrature import Pseudo
 
@@ -139,27 +139,16 @@ class Joint:
             middle[name] = probabilities(block.form, q[block.name]).argmax(axis=-1)
         return self.point(q[OUTER].mean if self.dense.size else jnp.zeros(0), middle)
 
-    def member_value(
-        self, block: FamilyBlock, q: Q, theta: Array
-    ) -> tuple[Array, Array]:
-        """A member's latent at θ, and the log Jacobian of that."""
-        free, form = self.outer.unpack(theta), block.form
-        if form.discrete:
-            count = sum(free[name].size for name in self.labels)
-            return label(form, q[block.name], free[block.latent], count)
-        if block.free:
-            x = jnp.concatenate([free[site].ravel() for site in block.sites])
-            return x.reshape(form.shape), jnp.zeros(())
-        x, log_jacobian = constrain(form.family.support, free[block.latent])
-        return x, log_jacobian.sum()
+    def label_values(self, q: Q, theta: Array) -> tuple[dict[str, Array], Array]:
+        """The labels at θ, and the log Jacobian of that."""
+        odds = {n: probabilities(x.form, q[x.name]) for n, x in self.labels.items()}
+        return states_at(odds, self.outer.unpack(theta))
 
     def place(self, inputs: Inputs, q: Q, theta: Array) -> Placed:
-        labels = {n: self.member_value(x, q, theta) for n, x in self.labels.items()}
-        free = {n: x for n, x in self.outer.unpack(theta).items() if n not in labels}
-        states = {name: x for name, (x, _) in labels.items()}
+        states, log_jacobian = self.label_values(q, theta)
+        free = {n: x for n, x in self.outer.unpack(theta).items() if n not in states}
         placed = self.locate(inputs, q, Draw(free, states))
-        log_jacobian = sum((x for _, x in labels.values()), placed.log_jacobian)
-        return placed._replace(log_jacobian=log_jacobian)
+        return placed._replace(log_jacobian=placed.log_jacobian + log_jacobian)
 
     def locate(self, inputs: Inputs, q: Q, point: Draw) -> Placed:
         free, values = dict(point.free), {**q.get(PARAMS, {}), **point.values}

@@ -1,4 +1,6 @@
-"""Discrete latents within θ, each as a function of one standard normal coordinate."""
+"""Discrete latents within θ, each entry a function of a standard normal coordinate."""
+
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,23 +9,30 @@ from jax.scipy.stats import norm
 
 from cvi.messages.beliefs import Belief, Form
 
-# So that weights see the states that q neglects, a label is now and then drawn evenly:
-# this many in a draw, on average, and never more than this share of them.
-STRAYS, STRAY_SHARE = 0.5, 0.2
+# The share of draws that take every joint state alike. Coupled labels can have a mode
+# several changes away from q's, which no stray of one label at a time would find.
+EVEN = 0.5
 
 
 def probabilities(form: Form, eta: Array) -> Array:
     return Belief(form, eta, form.family.expectation(eta)).probabilities()
 
 
-def label(form: Form, eta: Array, noise: Array, count: int) -> tuple[Array, Array]:
-    """The states at some noise, among `count` labels, and the log Jacobian.
+def states_at(
+    odds: Mapping[str, Array], noise: Mapping[str, Array]
+) -> tuple[dict[str, Array], Array]:
+    """Map noise to labels that follow `odds` or are even; also give the log Jacobian.
 
-    Each state has an interval of the noise, over which its mass is spread as the
-    standard normal's is.
+    Each state has an interval of the noise, given the labels before it, over which its
+    mass is spread as the standard normal's is.
     """
-    stray = min(STRAYS / count, STRAY_SHARE)
-    odds = (1 - stray) * probabilities(form, eta) + stray / form.num_points
-    states = jnp.sum(ndtr(noise)[..., None] > jnp.cumsum(odds, -1)[..., :-1], -1)
-    chosen = jnp.take_along_axis(odds, states[..., None], -1)[..., 0]
-    return states, jnp.sum(norm.logpdf(noise) - jnp.log(chosen))
+    states, even, log_jacobian = {}, jnp.asarray(EVEN), jnp.zeros(())
+    for name, fitted in odds.items():
+        count, found = fitted.shape[-1], []
+        for own, u in zip(fitted.reshape(-1, count), noise[name].ravel(), strict=True):
+            mixed = (1 - even) * own + even / count
+            found.append(jnp.sum(ndtr(u) > jnp.cumsum(mixed)[:-1]))
+            even *= 1 / count / mixed[found[-1]]
+            log_jacobian += norm.logpdf(u) - jnp.log(mixed[found[-1]])
+        states[name] = jnp.reshape(jnp.array(found, int), noise[name].shape)
+    return states, log_jacobian

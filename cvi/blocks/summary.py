@@ -15,6 +15,7 @@ from cvi.blocks.block import Inputs, Q
 from cvi.blocks.family import FamilyBlock
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import OUTER, Joint
+from cvi.graph.model import constrain
 
 PAIRS = 2048  # Of fixed draws, which give an sd to about 2%.
 CLOUD = 1e-2  # The sd about a point from which a family starts; m loses a smaller one.
@@ -55,12 +56,27 @@ def matched(block: FamilyBlock, draws: Array) -> Gaussian:
     return Gaussian(x.mean(axis=0).ravel(), root, jnp.log(jnp.diagonal(root)).sum())
 
 
+def member_values(joint: Joint, q: Q, theta: Array) -> tuple[dict[str, Array], Array]:
+    """The members' latents at θ, and the log Jacobian of that."""
+    (values, log_jacobian), free = (
+        joint.label_values(q, theta),
+        joint.outer.unpack(theta),
+    )
+    for block in joint.members:
+        name, form = block.latent, block.form
+        if block.free:
+            values[name] = theta[places(joint, block.sites)].reshape(form.shape)
+        elif not form.discrete:
+            values[name], change = constrain(form.family.support, free[name])
+            log_jacobian += change.sum()
+    return values, log_jacobian
+
+
 def log_fitted(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Array:
     """log q(θ) itself."""
-    total = jnp.zeros(())
+    values, total = member_values(joint, q, theta)
     for block in joint.members:
-        x, log_jacobian = joint.member_value(block, q, theta)
-        total += block.form.log_density(q[block.name], x).sum() + log_jacobian
+        total += block.form.log_density(q[block.name], values[block.latent]).sum()
     if joint.dense.size:
         gaussian = q[OUTER]
         offset = theta[places(joint, joint.dense.names)] - gaussian.mean
@@ -72,10 +88,10 @@ def log_fitted(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Array:
 def concentrate(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Q:
     """Each member's η for a small cloud about θ, by matching its statistics."""
     cloud = theta + CLOUD * jax.random.normal(jax.random.key(0), (PAIRS, len(theta)))
+    values, _ = jax.vmap(lambda point: member_values(joint, q, point))(cloud)
 
     def near(block: FamilyBlock) -> Array:
-        x = jax.vmap(lambda point: joint.member_value(block, q, point)[0])(cloud)
-        family = block.form.family
+        family, x = block.form.family, values[block.latent]
         m = family.statistics(x).mean(axis=0)
         if block.form.discrete:  # A sure label has no η.
             m = (1 - CLOUD) * m + CLOUD / block.form.num_points

@@ -151,7 +151,7 @@ class CVI:
                 raise
             return ending.cut_short(max(interrupts.interval, LEAST_WAIT))
         fault, share = diagnose(plan.model, inputs.data, rng)
-        if plan.joint.field and share < 1:
+        if plan.joint.field and (share < 1 or plan.joint.labels):
             return None
         raise ValueError(fault or NO_START.format(list(plan.model.latents)))
 

@@ -59,9 +59,11 @@ def on_mesh(model: Model, program: Program, mesh: Mesh, rows: int) -> Program:
 
 
 def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
-    """Plan a model, without its field if the data make that too costly."""
+    """Plan a model, with less of a field if the data call for that."""
     model = reading.build()
     program = program_for(model, choices)
+    if program.plan.has_impossible_states(reading.data):
+        return prepare(reading, choices._replace(conditional=False))
     if choices.field and program.plan.needs_wider_field(reading.data):
         program = program_for(model, choices._replace(wide=True))
     if not (inputs := program.plan.inputs(reading.data)):

@@ -364,7 +364,6 @@ FUNCTIONS: dict[str, Callable[..., Formula]] = {
     "abs": abs,
     "add": Formula.__add__,
     "add_any": Formula.__add__,
-    "cbrt": lambda x: x ** (1 / 3),
     "cos": lambda x: circle(x)[0],
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
     "div": lambda x, y: x * y**-1,

@@ -190,7 +190,7 @@ class Moments(ABC):
             self.require_independent(*inputs)
             x, y = self.mean(inputs[0]), inputs[1]
             log = self.log(y) if name == "xlogy" else self.of(y, LOG1P)
-            return x * jnp.where((x == 0) & jnp.isinf(log), 0.0, log)
+            return x * jnp.where((x == 0) & ~jnp.isfinite(log), 0.0, log)
         if name == "select_n" and self.random(inputs[0]) and len(inputs) == 3:
             for outcome in (True, False):
                 if stated(inputs[2 - outcome]) == -math.inf:

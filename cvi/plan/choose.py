@@ -22,11 +22,11 @@ from cvi.plan.field import find_field, widest_field
 from cvi.plan.forms import Families
 from cvi.plan.joint import (
     MAX_OUTER,
-    can_condition,
     describe_joint,
     joint_blocks,
     make_joint,
 )
+from cvi.plan.labels import can_condition, state_check
 from cvi.plan.structure import StructureFinder
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
 
@@ -143,6 +143,10 @@ class Plan:
     def needs_wider_field(self, data: Data) -> bool:
         return self.wider is not None and self.wider.is_lopsided(data)
 
+    def has_impossible_states(self, data: Data) -> bool:
+        """Among the labels that the field is conditional on."""
+        return bool(self.joint.labels) and not state_check(self.model, self.joint)(data)
+
     def table(self, inputs: Inputs) -> Table:
         table = describe_joint(self.joint, inputs.layout.get(FIELD))
         if self.factorised:
@@ -181,20 +185,28 @@ def is_better_cut(
 ) -> bool:
     """Whether a connected set gets a family block for each latent, and no field."""
     held = held_by_family(model, names, choices)
-    if len(held) == len(names) or wants_blocks(model, names):
+    too_large = outer_size(model, [*kept, *names], choices) > MAX_OUTER
+    if len(held) == len(names) or too_large or wants_blocks(model, names):
         return True
-    if outer_size(model, [*kept, *names], choices) > MAX_OUTER:
-        return True
-    if not held:
+    return bool(held) and not can_join(model, names, kept, choices)
+
+
+def can_join(
+    model: Model, names: tuple[str, ...], kept: Sequence[str], choices: Choices
+) -> bool:
+    """Whether a connected set's family blocks are best made members of θ."""
+    held = [model.latents[x] for x in held_by_family(model, names, choices)]
+    if not choices.conditional or any(x.bounds.intersection(names) for x in held):
         return False
-    if not choices.conditional or any(model.latents[x].bounds & {*names} for x in held):
-        return True
     field = field_among(model, names, choices)
-    if labels := [model.latents[x] for x in held if model.latents[x].discrete]:
-        return not (field and can_condition(make_joint(model, names, field), labels))
+    if any(x.discrete for x in held):
+        everything = in_model_order(model, [*kept, *names])
+        joint = make_joint(model, everything, field_among(model, everything, choices))
+        labels = [model.latents[x] for x in everything if model.latents[x].discrete]
+        return bool(field) and can_condition(joint, labels)
     # With no field to keep, coordinate ascent in closed form is what was asked for.
     blocks = None if field else by_family(model, names, choices)
-    return bool(blocks) and all(block.conjugate for block in blocks.blocks)
+    return not (blocks and all(block.conjugate for block in blocks.blocks))
 
 
 def held_by_family(model: Model, names: Sequence[str], choices: Choices) -> set[str]:

@@ -1,6 +1,5 @@
 """Plan continuous latents as a field conditional on one dense Gaussian."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,10 +10,8 @@ from cvi.blocks.field import FieldBlock
 from cvi.blocks.joint import OUTER, Joint
 from cvi.blocks.outer import OuterBlock, OuterMember
 from cvi.devices.batching import batch_size
-from cvi.graph.expression import ancestry
-from cvi.graph.model import Latent, Model
+from cvi.graph.model import Model
 from cvi.graph.packing import Packing
-from cvi.graph.primitives import INDEXED_MOVEMENT
 from cvi.linalg import Structure
 from cvi.messages.expected import Expected
 from cvi.plan import factorised
@@ -31,32 +28,6 @@ MAX_OUTER = 1000  # A step takes twice as many draws, and an eigendecomposition.
 STEP_WORK = 3e6  # Beyond this a step takes only the draws that it must.
 FREE_WORK = 2e5  # Below this a step's time is all overhead.
 MAX_DRAWS = 256  # Averaging over steps does the rest.
-# A message to labels solves the field in each state of each. So many states are always
-# affordable, and more while their work stays below that of a few steps, up to a limit
-# beyond which weights on the labels fail.
-FEW_STATES, STATES_WORK, MOST_STATES = 8, 1e7, 256
-
-
-def can_condition(joint: Joint, labels: Sequence[Latent]) -> bool:
-    """Whether the field can be conditional on some discrete latents.
-
-    They must be few, and none may pick among its latents, as a mixture's labels do.
-    """
-    assert joint.field
-    states = sum(x.node.size * (x.num_states or math.inf) for x in labels)
-    if states > max(FEW_STATES, min(STATES_WORK / joint.cost.work, MOST_STATES)):
-        return False
-    names, field = {x.name for x in labels}, set(joint.field.packing.names)
-    for equation in ancestry(x.log_prob for x in joint.model.factors_of([*names])):
-        indices = equation.inputs[INDEXED_MOVEMENT.get(equation.name, slice(0))]
-        picked = any(x.unknowns & field for x in equation.inputs)
-        if (
-            picked
-            and equation.name != "select_n"
-            and any(x.unknowns & names for x in indices)
-        ):
-            return False
-    return True
 
 
 def make_joint(
@@ -81,15 +52,24 @@ def make_joint(
 
 
 def outer_member(joint: Joint, block: FamilyBlock) -> OuterMember:
-    """Add the term that stands for L(θ), which the last block of θ owns."""
+    """Add L(θ) to a member's terms. The last block of θ owns it."""
     forms = {x.latent: x.form for x in joint.members}
-    rest = Expected(
-        joint.model, joint.model.factors[block.sites[0]], forms, (), (*forms,)
+    # A term needs a factor to be named by, but `OuterMember` computes this one itself.
+    prior = joint.model.factors[block.sites[0]]
+    integrated = Expected(joint.model, prior, forms, sampled=tuple(forms))
+    is_last = block is joint.members[-1] and not joint.dense.size
+    return OuterMember(
+        block.name,
+        block.latent,
+        block.form,
+        block.free,
+        terms=(*block.terms, integrated),
+        owned=(*block.owned, integrated) if is_last else block.owned,
+        blocks=block.blocks,
+        starter=block.starter,
+        noisy=True,
+        joint=joint,
     )
-    last = block is joint.members[-1] and not joint.dense.size
-    terms, owned = (*block.terms, rest), block.owned + (rest,) * last
-    names = block.name, block.latent, block.form, block.free
-    return OuterMember(*names, terms, owned, block.blocks, block.starter, True, joint)
 
 
 def joint_blocks(joint: Joint) -> tuple[Block, ...]:

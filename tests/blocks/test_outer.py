@@ -1,6 +1,7 @@
 """Family blocks beside a field, against posteriors that are summed on a grid."""
 
 import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import plate, sample
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Trace_ELBO
 from scipy import special, stats
 
@@ -144,3 +146,46 @@ def test_labels_that_are_many_or_pick_among_the_field_get_mean_field():
 
     for model, *args in (picking, Y[:3]), (multilevel, Y, np.ones((40, 200))):
         assert "field" not in {row.block for row in cvi.explain(model, *args).latents}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_coupled_labels_keep_a_mode_several_changes_away(seed):
+    y, stay = np.array([0, 0, 3.2, 3.2, 3.2, 0, 0, 0]), jnp.array([0.001, 0.999])
+
+    def chain(y):
+        a = sample("a", dist.Normal(0, 0.1))
+
+        def step(z, y):
+            z = sample("z", dist.Bernoulli(stay[z]))
+            sample("y", dist.Normal(a + 3 * z), obs=y)
+            return z, None
+
+        scan(step, jnp.array(0), y)
+
+    states = np.array(list(itertools.product([0, 1], repeat=8)))
+    logs = stats.multivariate_normal.logpdf(y - 3 * states, cov=0.01 + np.eye(8))
+    before = np.pad(states[:, :-1], [(0, 0), (1, 0)])
+    logs += stats.bernoulli.logpmf(states, np.array(stay)[before]).sum(axis=1)
+    truth = special.softmax(logs) @ states[:, 3]
+    fit = cvi.CVI(chain, progress_bar=False)
+    with warnings.catch_warnings(action="ignore"):
+        fit = fit.run(jax.random.key(seed), y)
+    assert blocks(fit)["a"] == "field" and 0.3 < truth < 0.9
+    assert fit.sample(KEY, 4000)["z"][:, 3].mean() == pytest.approx(truth, abs=0.15)
+
+
+@pytest.mark.slow
+def test_a_state_that_the_data_rule_out_leaves_the_labels_to_mean_field():
+    def inflated(y):
+        b = sample("b", dist.Normal(0, 1.5))
+        with plate("site", len(y)):
+            z = sample("z", dist.Bernoulli(0.7))
+            sample("y", dist.Poisson(z * jnp.exp(b)), obs=y)
+
+    y, b = np.array([5, 3, 3, 0, 4, 3, 2, 0]), np.linspace(-1, 3, 401)
+    rows = 0.7 * stats.poisson.pmf(y[:, None], np.exp(b)) + 0.3 * (y == 0)[:, None]
+    truth = special.softmax(np.log(rows).sum(0) + stats.norm.logpdf(b, 0, 1.5)) @ b
+    fit = run(inflated, y)
+    assert blocks(fit)["b"] == "q(b)"
+    assert fit.marginal("b").mean == pytest.approx(truth, abs=0.04)
