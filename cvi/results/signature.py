@@ -20,6 +20,7 @@ from cvi.graph.read.arguments import (
 )
 from cvi.graph.read.reader import read_with
 from cvi.results.outline import outline_of
+from cvi.results.vectorise import copies
 
 Sites = dict[str, tuple[str, str, tuple[int, ...]]]  # Role, distribution and shape.
 
@@ -121,4 +122,6 @@ def retrace(
             reading = read_with(function, arrays, merge)
         except Exception:
             return None, []
-        return reading.build(), [None] * len(arrays) + list(reading.data[len(arrays) :])
+        # While a captured array is held as traced, JAX goes on reading it in 64 bits.
+        captured = copies(list(reading.data[len(arrays) :]))
+        return reading.build(), [None] * len(arrays) + captured

@@ -172,3 +172,21 @@ def test_own_families_take_the_steps_of_ours_in_coordinate_ascent():
     theirs = run(True, own.LOG_NORMAL, own.GAMMA)
     assert "Monte Carlo" not in str(theirs.plan)
     np.testing.assert_allclose(theirs.elbo, ours.elbo, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "term, shape, rate",
+    [
+        (lambda d, x: jax.scipy.special.xlogy(np.array([0, 3]), d * x) - d * x, 5, 2.5),
+        (lambda d, x: jnp.cbrt(-8 * d * x**3), 2, 1 + 16 ** (1 / 3) - 4 ** (1 / 3)),
+    ],
+)
+def test_a_function_that_is_defined_for_negative_data_stays_so(term, shape, rate):
+    def model(d):
+        x = numpyro.sample("x", dist.Gamma(2.0, 1.0))
+        numpyro.factor("term", term(d, x))
+
+    fit = cvi.CVI(model, progress_bar=False).run(jax.random.key(0), np.array([-0.5, 2]))
+    draws = fit.sample(jax.random.key(1), 8000)["x"]
+    assert draws.mean() == pytest.approx(shape / rate, rel=0.03)

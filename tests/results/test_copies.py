@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 import pytest
 from flax import linen
 from numpyro.contrib.module import random_flax_module
-from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer import SVI, Predictive, Trace_ELBO
 
 import cvi
 
@@ -144,3 +144,19 @@ def test_a_saved_basis_and_saved_leaves_keep_their_meaning():
     assert at_2020.mean() == pytest.approx(0, abs=0.005)
     assert at_2020.std() == pytest.approx(0.1 * np.sqrt(17 / 35), 0.05)
     assert fit.params["offset"].value == pytest.approx(3, abs=0.01)
+
+
+def test_a_loaded_fit_leaves_a_captured_index_in_its_owners_precision(tmp_path):
+    group = np.arange(12) % 3
+
+    def grouped(y=None):
+        effect = numpyro.sample("effect", dist.Normal().expand([3]))
+        numpyro.sample("y", dist.Normal(effect[group]), obs=y)
+
+    fit = cvi.CVI(grouped, progress_bar=False).run(KEY, Y)
+    fit.save(tmp_path / "fit.npz")
+    loaded = cvi.load(tmp_path / "fit.npz", grouped)
+    draws = Predictive(grouped, guide=loaded.guide, num_samples=400)(KEY)["y"]
+    np.testing.assert_allclose(
+        draws.mean(0), fit.marginal("effect").mean[group], 0, 0.2
+    )
