@@ -49,14 +49,17 @@ class Frames(NamedTuple):
 
 
 class Whitened(NamedTuple):
-    """A natural parameter in coordinates that whiten q and make R diagonal."""
+    """A natural parameter less q's own, in coordinates that whiten q.
+
+    The update is the same from any origin, and this one keeps a small step's digits.
+    """
 
     shift: Array
-    precision: Array
+    precision: Array  # Diagonal, in the eigenbasis of R.
 
     def moments(self) -> tuple[Array, Array]:
         """The mean and the precision, once the growth of each variance is capped."""
-        precision = jnp.maximum(self.precision, 1 / MAX_GROWTH)
+        precision = jnp.maximum(1 + self.precision, 1 / MAX_GROWTH)
         return self.shift / precision, precision
 
 
@@ -117,7 +120,7 @@ class GaussianBlock(Block):
         gradient = residuals.mean(axis=0) @ basis
         distance = gradient @ gradient / 2 + curvature @ curvature / 4
         distance = jnp.where(finite.any(), distance, jnp.nan)
-        messages = Messages(Whitened(gradient, 1 - curvature), basis)
+        messages = Messages(Whitened(gradient, -curvature), basis)
         return Estimate(elbo, elbo, messages, distance)
 
     def share(self, inputs: Inputs, q: Q, noise: Frames) -> Array:
@@ -130,7 +133,7 @@ class GaussianBlock(Block):
         return values.mean() + gaussian.entropy() + excess
 
     def natural(self, held: Gaussian) -> Whitened:
-        return Whitened(jnp.zeros_like(held.mean), jnp.ones_like(held.mean))
+        return Whitened(jnp.zeros_like(held.mean), jnp.zeros_like(held.mean))
 
     def hold(self, held: Gaussian, frame: Array, eta: Whitened) -> Gaussian:
         (mean, precision), axes = eta.moments(), held.root @ frame

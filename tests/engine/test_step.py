@@ -85,7 +85,7 @@ def test_a_move_blends_natural_parameters_and_knows_its_kl(seed, rate):
     q = Gaussian(rng.normal(size=3), root, np.linalg.slogdet(root)[1])
     basis = np.linalg.qr(rng.normal(size=(3, 3)))[0]
     gradient, curvature = rng.normal(size=3), rng.uniform(-5, 0.7, 3)
-    eta = update(block.natural(q), Messages(Whitened(gradient, 1 - curvature)), rate)
+    eta = update(block.natural(q), Messages(Whitened(gradient, -curvature)), rate)
     moved = block.hold(q, basis, eta)
 
     axes = np.linalg.inv(root).T @ basis
