@@ -22,7 +22,7 @@ from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.family import FamilyBlock
 from cvi.correct.correction import MAX_STORED, Corrector
 from cvi.correct.error import ENOUGH_ESS, MAX_K, Report, Undefined, Worst, moment_gap
-from cvi.correct.space import concatenate
+from cvi.correct.space import join_draws
 from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.weights import Weights, shared_ess
 from cvi.devices.batching import batch_size, batched
@@ -63,7 +63,7 @@ def assess(plan: Factorised, inputs: Inputs, q: Q, corrector: Corrector) -> Repo
             (new, fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, new)))
         )
         corrector.watch("weights", test.count * test.cost[0])
-        draws, found = concatenate(rounds)
+        draws, found = join_draws(rounds)
         truth = Weights(found.log_p - found.log_proposal)
         fitted = Weights(found.log_q - found.log_proposal)
         ess = max(truth.ess, shared_ess(truth, fitted))

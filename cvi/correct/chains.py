@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from cvi.correct.metric import Metric
-from cvi.correct.space import Points, Space, Watch, concatenate
+from cvi.correct.space import Points, Space, Watch, join_draws
 
 DIVERGENT = 1000.0  # An error in the energy, as in Stan.
 SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
@@ -114,7 +114,7 @@ class Chains:
             for _ in range(stride):
                 self.move()
             visited.append(self.points)
-        return concatenate(visited)
+        return join_draws(visited)
 
     def adapt(self, length: int, together: bool = False) -> Points:
         """Move while finding the step: at first each chain's, so that none is stuck."""
@@ -129,7 +129,7 @@ class Chains:
             logs.append(np.log(self.step))
         self.step = np.exp(np.mean(logs[length // 2 :], axis=0))
         self.divergences, self.crossings = counts
-        return concatenate(visited)
+        return join_draws(visited)
 
     def tune(self, points: Points) -> None:
         """Fit the metric to some draws, and the time to their widest direction."""

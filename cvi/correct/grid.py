@@ -12,7 +12,7 @@ from scipy.interpolate import NdBSpline, make_interp_spline
 from scipy.ndimage import binary_dilation
 from scipy.special import softmax
 
-from cvi.correct.space import Points, Space, Watch, concatenate, log_normal
+from cvi.correct.space import Points, Space, Watch, join_draws, log_normal
 from cvi.correct.weights import Sample
 from cvi.posterior.particles import resample
 
@@ -64,7 +64,7 @@ class Grid:
         return [self.nodes[place] for place in places]
 
     def table(self, part: Callable[[Points], np.ndarray]) -> np.ndarray:
-        return concatenate([part(x) for x in self.points()]).reshape(self.shape)
+        return join_draws([part(x) for x in self.points()]).reshape(self.shape)
 
     def cover(self, most: float) -> bool:
         """Widen the grid until it holds the posterior; false if it cannot.

@@ -18,7 +18,7 @@ from cvi.correct.error import (
 )
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
-from cvi.correct.space import Draws, Points, Space, Watch, concatenate, log_normal
+from cvi.correct.space import Draws, Points, Space, Watch, join_draws, log_normal
 from cvi.correct.undefined import behind_moves
 from cvi.correct.weights import Sample
 
@@ -90,7 +90,7 @@ def run_chains(
         before, last = chains.divergences, chains.run(length, stride)
         divergent = (chains.divergences - before) / (length * count)
         rounds.append(last._replace(extra=None))
-        made, points = made + length * count, concatenate(rounds)
+        made, points = made + length * count, join_draws(rounds)
         report = measure(chains, points, made, report)
         # The sd of a long tail rests on few draws, so it gets more if they are cheap.
         long = chains.spent < budget / 4 and kurtosis(points.values) > LONG_TAIL
@@ -132,7 +132,7 @@ def measure(chains: Chains, points: Points, made: int, report: Report) -> Report
     ess, rhat = chain_error(points.values, len(chains.step))
     undefined = None
     if chains.crossings:
-        undefined = behind_moves(chains.space, *concatenate(chains.crossings), made)
+        undefined = behind_moves(chains.space, *join_draws(chains.crossings), made)
     return replace(
         report,
         method="moves",

@@ -52,6 +52,6 @@ class Space:
         return max(self.size + self.width, 1)
 
 
-def concatenate(parts: Sequence[T]) -> T:
+def join_draws(parts: Sequence[T]) -> T:
     """Concatenate pytrees of arrays."""
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import gammaln, logsumexp, ndtri, softmax
 
-from cvi.correct.space import Points, Space, Watch, concatenate, log_normal
+from cvi.correct.space import Points, Space, Watch, join_draws, log_normal
 
 # A q that is too narrow has flat weights on its own draws, so now and then a coordinate
 # is drawn from a Cauchy. These are its scale, and how many such a point has on average.
@@ -136,7 +136,7 @@ class Sample:
         return len(self.log_proposal)
 
     def __add__(self, other: "Sample") -> "Sample":
-        both = concatenate([(x.points, x.log_proposal) for x in (self, other)])
+        both = join_draws([(x.points, x.log_proposal) for x in (self, other)])
         return Sample(*both, self.log_fitted)
 
 
@@ -149,7 +149,7 @@ def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample
     for part in np.split(noise, batches):
         found.append(space.evaluate(part))
         watch("weights", len(part) * space.work)
-    sample = Sample(concatenate(found), log_proposal(space, noise), space.log_fitted)
+    sample = Sample(join_draws(found), log_proposal(space, noise), space.log_fitted)
     return without_lost(space, sample)
 
 

@@ -24,7 +24,7 @@ from cvi.correct.joint.whole import (
     solved,
 )
 from cvi.correct.parts import parts_of, with_marginals
-from cvi.correct.space import concatenate
+from cvi.correct.space import join_draws
 from cvi.correct.survey import survey_groups, survey_starts
 from cvi.correct.verdict import Course, Modes, judge
 from cvi.devices.sharded import fetch
@@ -141,7 +141,7 @@ def some_draws(view: View, rng: np.random.Generator, deadline: float) -> Outcome
         found.append(space.evaluate(rng.standard_normal((space.batch, space.size))))
         if time.monotonic() > deadline:
             break
-    points = concatenate(found)
+    points = join_draws(found)
     if not (usable := np.isfinite(points.log_density)).any():
         raise KeyboardInterrupt
     joint = view.maps.joint

@@ -13,8 +13,8 @@ from cvi.posterior.part import Draws, Part
 from cvi.posterior.particles import (
     MAX_BATCH,
     FieldSites,
-    by_site,
     correlate,
+    field_sites,
     pick,
     resample,
 )
@@ -44,7 +44,7 @@ class Interpolated(Part):
         mean, precision = pick((self.mean, self.precision), nodes)
         noise = jax.random.normal(key, mean.shape[1:])
         x = mean + jax.vmap(lambda p: p.correlate(noise))(precision)
-        return values | by_site(self.layout, blend @ x)
+        return values | field_sites(self.layout, blend @ x)
 
     def sample(self, rng: np.random.Generator, n: int) -> Draws:
         index = rng.permutation(resample(self.weights, rng, n))
@@ -62,7 +62,9 @@ class Interpolated(Part):
                 offsets = np.asarray(correlate(precision, padded))[0, : len(rows)]
                 x[rows] += blend[rows, place, None] * (self.mean[node] + offsets)
         values = {name: value[index] for name, value in self.values.items()}
-        return {n: np.asarray(v) for n, v in (values | by_site(self.layout, x)).items()}
+        return {
+            n: np.asarray(v) for n, v in (values | field_sites(self.layout, x)).items()
+        }
 
     def marginal(self, site: str) -> None:
         return None

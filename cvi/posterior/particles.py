@@ -44,7 +44,7 @@ class Particles(Part):
         values, mean, precision = pick((self.values, self.mean, self.precision), index)
         if self.layout:
             noise = jax.random.normal(key, (precision.noise_size,))
-            values |= by_site(self.layout, mean + precision.correlate(noise))
+            values |= field_sites(self.layout, mean + precision.correlate(noise))
         return values
 
     def sample(self, rng: np.random.Generator, n: int) -> Draws:
@@ -52,7 +52,7 @@ class Particles(Part):
         order = rng.permutation(n)
         values = {name: x[index[order]] for name, x in self.values.items()}
         if self.layout:
-            values |= by_site(self.layout, self.sample_field(rng, index)[0][order])
+            values |= field_sites(self.layout, self.sample_field(rng, index)[0][order])
         return {name: np.asarray(x) for name, x in values.items()}
 
     def with_density(
@@ -64,7 +64,7 @@ class Particles(Part):
         index = np.zeros(n, int)
         draws, log_q = self.sample_field(rng, index)
         values = {name: x[index] for name, x in self.values.items()}
-        return jax.device_get(values | by_site(self.layout, draws)), log_q
+        return jax.device_get(values | field_sites(self.layout, draws)), log_q
 
     def sample_field(
         self, rng: np.random.Generator, index: np.ndarray
@@ -94,7 +94,7 @@ class Particles(Part):
         width = self.precision.noise_size
         root = np.asarray(correlate(self.precision, np.eye(width)[None]))[0]
         mean, root = (
-            np.asarray(by_site(self.layout, x)[site]) for x in (self.mean[0], root)
+            np.asarray(field_sites(self.layout, x)[site]) for x in (self.mean[0], root)
         )
         if any(axes for name, _, axes in self.layout if name == site):
             return None
@@ -149,7 +149,7 @@ def correlate(precisions: PrecisionFactor, noise: Array) -> Array:
     return jax.vmap(lambda p, rows: jax.vmap(p.correlate)(rows))(precisions, noise)
 
 
-def by_site(layout: FieldSites, x: np.ndarray | Array) -> dict[str, Any]:
+def field_sites(layout: FieldSites, x: np.ndarray | Array) -> dict[str, Any]:
     """Split the last axis of a field by site, and make zero-sum sites whole."""
     free = Packing(tuple((name, shape) for name, shape, _ in layout)).unpack(x)
     return {

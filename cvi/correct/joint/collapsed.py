@@ -13,10 +13,10 @@ from cvi.correct.error import Report, Worst, entry, moment_gap
 from cvi.correct.joint.maps import View
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, layout, stratified
 from cvi.correct.joint.probe import Probe, Tilt
-from cvi.correct.space import Points, Space, concatenate
+from cvi.correct.space import Points, Space, join_draws
 from cvi.correct.weights import Sample
 from cvi.posterior.interpolated import Interpolated
-from cvi.posterior.particles import Particles, by_site, correlate
+from cvi.posterior.particles import Particles, correlate, field_sites
 
 MAX_SHARED = 200  # A site with more entries than this is taken for a set of groups.
 MAX_NODES = 3000  # Each stores a factorised precision.
@@ -128,7 +128,7 @@ def blended(
     weights = weights * sound.any(axis=1) / (weights @ sound.any(axis=1))
     used, nodes = np.unique(nodes, return_inverse=True)
     found = grid.points()
-    probe = concatenate([found[node].extra for node in used])
+    probe = join_draws([found[node].extra for node in used])
     gaussians = mean_of(probe, corrected), probe.precision
     part = Interpolated(weights, points.values, nodes, blend, *gaussians, layout(joint))
     shares = np.take_along_axis(nodes, nearest, axis=1)[:, 0]
@@ -160,7 +160,7 @@ def with_field_draws(view: View, rng: np.random.Generator, corrected: bool) -> S
         points = space.evaluate(noise)
         probe, mean = points.extra, mean_of(points.extra, corrected)
         offsets = correlate(probe.precision, rng.standard_normal(mean.shape)[:, None])
-        drawn = by_site(layout(joint), mean + np.asarray(offsets)[:, 0])
+        drawn = field_sites(layout(joint), mean + np.asarray(offsets)[:, 0])
         tilt = probe.tilt and probe.tilt._replace(shift=None)
         values = points.values | jax.device_get(drawn)
         return Points(noise, points.log_density, values, (probe.bound, tilt))

@@ -19,7 +19,7 @@ from cvi.correct.correction import CHAINS
 from cvi.correct.joint.probe import probe
 from cvi.correct.joint.profile import profile
 from cvi.correct.joint.transport import Centre, centre, firm, rounding, transport
-from cvi.correct.space import Draws, Points, Space, concatenate, log_normal
+from cvi.correct.space import Draws, Points, Space, join_draws, log_normal
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size, batched
 from cvi.devices.compile import jit
@@ -217,7 +217,7 @@ class View:
         if len(points) == batch:
             return jax.tree.map(np.asarray, program(*self.resident, fixed, points))
         padded = np.resize(points, (-(-len(points) // batch), batch, points.shape[1]))
-        found = concatenate([self.call(program, x, batch, fixed) for x in padded])
+        found = join_draws([self.call(program, x, batch, fixed) for x in padded])
         return jax.tree.map(lambda x: x[: len(points)], found)
 
     def is_lost(self, points: np.ndarray) -> np.ndarray:
