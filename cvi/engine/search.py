@@ -74,20 +74,27 @@ class Search:
         noise = np.nanstd(later) / len(later) ** 0.5
         return not np.nanmedian(later) - np.nanmedian(earlier) < 0.01 + 4 * noise
 
-    def run(self, starts: int, most: int, adjust: Callable[[Q], Q]) -> None:
+    def run(
+        self, starts: int, most: int, adjust: Callable[[Q], Q], if_rough: int = 0
+    ) -> None:
         """Run `starts` starts, and up to `most` until two find the best optimum.
 
         After some rounds it goes on only while steps are left. `adjust` may replace the
-        first starting point.
+        first starting point. If some start ends far lower, it runs at least `if_rough`.
         """
         for attempt in range(most + MAX_ATTEMPTS):
             q = self.start(attempt)
             self.attempt(q if attempt else adjust(q))
             count = len(self.climbs)
-            if count >= most or (count >= starts and self.confirmed()):
+            enough = count >= starts and (count >= if_rough or not self.is_rough())
+            if count >= most or (enough and self.confirmed()):
                 return
             if self.one_step or (count >= ROUNDS * starts and self.is_spent()):
                 return
+
+    def is_rough(self) -> bool:
+        """Whether a start ended far below another, so that two may agree by chance."""
+        return bool(np.ptp([climb.elbo for climb in self.climbs]) > CLEARLY_WORSE)
 
     def is_spent(self) -> bool:
         """Whether all starts together have taken as many steps as one may."""

@@ -21,6 +21,9 @@ from cvi.infer.scout import scout
 from cvi.plan.choose import Plan
 
 COSTLY = 3e6  # The work in one density above which a start takes seconds.
+# Where θ cannot be scanned for a higher optimum, starts do all the looking. Sixteen
+# miss one that draws a quarter of them once in a hundred fits.
+BLIND_ROUNDS = 4
 MOST_ROUNDS = 10  # Of starts, while no two have found the best optimum.
 
 
@@ -44,9 +47,7 @@ def count_starts(plan: Plan, asked: int | None) -> tuple[int, int]:
     few = plan.tame or plan.factorised
     starts = 6 if plan.work < CHEAP else 4 if plan.work < COSTLY or not few else 2
     # Mean field is seldom trusted, so many starts would not change its verdict.
-    most = starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
-    # Where θ cannot be scanned for a higher optimum, starts do all the looking.
-    return starts if plan.bounded or plan.factorised else 2 * starts, most
+    return starts, starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
 
 
 def warm_up(program: Program, search: Search, audit: Audit) -> None:
@@ -74,7 +75,9 @@ def fit_q(
     try:
         warm_up(program, search, audit)
         check()
-        search.run(*count_starts(plan, starts), adjust)
+        least, most = count_starts(plan, starts)
+        blind = joint.outer.size and not plan.bounded
+        search.run(least, most, adjust, BLIND_ROUNDS * least if blind else 0)
     except (NotImplementedError, TypeError, ValueError) as error:
         refuse_underivable(plan.model, search.inputs.data, error)
         raise

@@ -27,14 +27,14 @@ class Target(GaussianBlock):
         return self.density(z)
 
 
-def search(density, size, starts=1, frames=4, most=None, max_steps=500):
+def search(density, size, starts=1, frames=4, most=None, max_steps=500, if_rough=0):
     blocks = [Target("z", size, frames, 10_000, density)]
     rng, inputs = np.random.default_rng(0), Inputs([], {})
     engine = Engine.on_all_rows(blocks)
     found = Search(
         blocks, engine, engine.compile(1e6), inputs, rng, max_steps, 1.0, False
     )
-    found.run(starts, most or starts, lambda q: q)
+    found.run(starts, most or starts, lambda q: q, if_rough)
     return found
 
 
@@ -59,6 +59,12 @@ def test_starts_go_on_until_two_agree_for_as_long_as_steps_are_left():
     ample, tight = (search(wells, 3, 2, most=60, max_steps=n) for n in (5000, 40))
     assert ample.confirmed() and 6 < len(ample.climbs) < 60
     assert tight.best.converged and not tight.confirmed() and len(tight.climbs) == 6
+
+
+def test_only_a_rough_landscape_gets_further_starts():
+    rough = search(wells, 1, 4, most=60, max_steps=5000, if_rough=16)
+    smooth = search(lambda z: -z @ z, 1, 4, most=60, if_rough=16)
+    assert len(rough.climbs) >= 16 and len(smooth.climbs) == 4
 
 
 def test_averaging_removes_the_bias_of_fixed_radii():
