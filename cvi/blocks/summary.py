@@ -58,10 +58,8 @@ def matched(block: FamilyBlock, draws: Array) -> Gaussian:
 
 def member_values(joint: Joint, q: Q, theta: Array) -> tuple[dict[str, Array], Array]:
     """The members' latents at θ, and the log Jacobian of that."""
-    (values, log_jacobian), free = (
-        joint.label_values(q, theta),
-        joint.outer.unpack(theta),
-    )
+    values, log_jacobian = joint.label_values(q, theta)
+    free = joint.outer.unpack(theta)
     for block in joint.members:
         name, form = block.latent, block.form
         if block.free:

@@ -118,10 +118,8 @@ class Engine:
         """Take a step on each batch. The shares of the ELBO are their average."""
 
         def step(state: State, keys: Array) -> tuple[State, Info]:
-            share, given = (
-                self.batch(inputs, state).share,
-                self.fit_locals(inputs, state),
-            )
+            share = self.batch(inputs, state).share
+            given = self.fit_locals(inputs, state)
             state, info = self.step(inputs, state, given, keys, step_size)
             # A weakly typed result would compile the pass again when it is passed back.
             state = jax.tree.map(lambda x: x.astype(x.dtype), state)

@@ -1,7 +1,6 @@
 """Find the Gaussian field among a model's latents, and its precision structure."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from numpyro.distributions import ImproperUniform, constraints
 
@@ -10,6 +9,7 @@ from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.predictor import find_predictor
 from cvi.graph.model import Factor, Latent, Model
 from cvi.graph.packing import Packing
+from cvi.graph.supports import unwrapped
 from cvi.messages.quadrature import Likelihood
 
 # A likelihood that may not be log-concave makes pseudo-observations fragile, so it must
@@ -19,16 +19,12 @@ FOR_ANY_LIKELIHOOD = 6
 FOR_ANY_PRIOR = 60
 
 
-def base_support(latent: Latent) -> Any:
-    support = latent.support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support
-
-
 def is_linear(model: Model, latent: Latent) -> bool:
     """Whether a latent lives in a linear space, and bounds no other."""
-    real = type(base_support(latent)) in (type(constraints.real), constraints.zero_sum)
+    real = type(unwrapped(latent.support)) in (
+        type(constraints.real),
+        constraints.zero_sum,
+    )
     return real and not any(latent.name in x.bounds for x in model.latents.values())
 
 

@@ -10,8 +10,8 @@ from cvi.blocks.joint import Joint
 from cvi.correct.error import Report
 from cvi.correct.space import Draws
 from cvi.devices.arrays import AnyArray
+from cvi.graph.supports import unwrapped
 from cvi.linalg import PrecisionFactor
-from cvi.plan.field import base_support
 from cvi.posterior.part import Part
 from cvi.posterior.particles import DrawnField, Particles
 
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 def layout(joint: Joint) -> tuple:
     shapes = joint.field.packing.shapes if joint.field else ()
-    supports = [base_support(joint.model.latents[name]) for name, _ in shapes]
+    supports = [unwrapped(joint.model.latents[name].support) for name, _ in shapes]
     axes = [s.event_dim if isinstance(s, constraints.zero_sum) else 0 for s in supports]
     return tuple((*pair, count) for pair, count in zip(shapes, axes, strict=True))
 
