@@ -105,7 +105,7 @@ class Arrow(Structure):
 
     def groups(self, rows: Rows) -> tuple[jax.Array, jax.Array, int] | None:
         layout = self.layout
-        if layout.banded:
+        if layout.banded or rows.bundled:
             return None
         rows = layout.arrange(rows)
         slot, value = rows.index, rows.value

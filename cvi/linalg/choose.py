@@ -28,6 +28,7 @@ class Pattern(NamedTuple):
     columns: tuple[int, ...]
     index: np.ndarray
     prior: bool
+    bundled: bool = False
 
 
 def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None:
@@ -45,6 +46,8 @@ def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None
 
 def _dual(patterns: Sequence[Pattern], size: int) -> Dual | None:
     """The dual form, if priors alone make up the diagonal and cover every latent."""
+    if any(p.bundled for p in patterns):
+        return None
     diagonal = [p for p in patterns if is_diagonal(p.columns, p.index.shape[1])]
     rank = sum(len(p.index) for p in patterns) - sum(len(p.index) for p in diagonal)
     if not 0 < rank * size <= MAX_FACTOR_ENTRIES or not all(p.prior for p in diagonal):

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from cvi.devices.evenly import device_count
 from cvi.linalg.interface import PrecisionFactor, Structure, Term
-from cvi.linalg.rows import Rows, gather, scatter, spread, sum_of, take
+from cvi.linalg.rows import Rows, gather, inner, scatter, spread, sum_of, take, weigh
 
 # A matrix with more than _LARGE entries is weighted _CHUNK rows at a time, so that
 # no weighted copy of 16 MB or more has to leave the processor's cache.
@@ -40,7 +40,7 @@ class DenseFactor(PrecisionFactor):
         if len(rows.columns) < rows.size or rows.index.shape[1]:
             return quadratic_forms(rows, self.inverse())
         whitened = rows.dense @ take(self._root(), rows.columns)
-        return jnp.sum(jnp.square(whitened), axis=1)
+        return inner(whitened, whitened)
 
     def correlate(self, noise: jax.Array) -> jax.Array:
         return solve_lower(self.cholesky, noise, transpose=True)
@@ -78,16 +78,15 @@ def gram(rows: Rows, weight: jax.Array) -> jax.Array:
     """Aᵀ diag(w) A. A scalar w multiplies last, so vmap over it batches little."""
     dense, columns, size = rows.dense, rows.columns, rows.size
     per_row = jnp.ndim(weight) > 0
-    parts = []
+    each, parts = weight if per_row else None, []
     if columns:
-        block = dense_gram(dense, weight if per_row else None)
+        block = dense_gram(dense, each)
         parts.append(spread(spread(block, columns, size), columns, size, axis=1))
     if rows.index.shape[1]:
-        value = rows.value * weight[:, None] if per_row else rows.value
-        products = value[:, :, None] * rows.value[:, None, :]
-        parts.append(scatter(products, _pairs(rows), size**2).reshape(size, size))
+        flat = scatter(rows.pairs(each), _pairs(rows), size**2)
+        parts.append(flat.reshape(size, size))
         if columns:
-            cross = scatter(value[:, :, None] * dense[:, None, :], rows.index, size)
+            cross = scatter(rows.cross(each), rows.index, size)
             cross = spread(cross, columns, size, axis=1)
             parts += [cross, cross.T]
     matrix = sum_of(parts) if parts else jnp.zeros((size, size), dense.dtype)
@@ -96,8 +95,9 @@ def gram(rows: Rows, weight: jax.Array) -> jax.Array:
 
 def dense_gram(dense: jax.Array, weight: jax.Array | None) -> jax.Array:
     """Dᵀ diag(w) D, or Dᵀ D."""
-    if weight is None:
-        return jnp.tensordot(dense, dense, (0, 0))
+    if weight is None or dense.ndim > 2:
+        rows = list(range(dense.ndim - 1))
+        return jnp.tensordot(weigh(weight, dense), dense, (rows, rows))
     # A loop over chunks of sharded rows would bring them all to every device.
     if len(dense) > _CHUNK and dense.size > _LARGE and device_count(dense) == 1:
         return _chunked_gram(dense, weight)
@@ -135,24 +135,22 @@ def _weighted_product(a: jax.Array, weight: jax.Array, b: jax.Array) -> jax.Arra
 
 def quadratic_forms(rows: Rows, matrix: jax.Array) -> jax.Array:
     """diag(A M Aᵀ) for a symmetric M."""
-    value = rows.value
-    parts = [dense_forms(rows, matrix)] if rows.columns else []
-    if rows.index.shape[1]:
-        products = value[:, :, None] * value[:, None, :]
-        parts.append(jnp.sum(products * gather(matrix.ravel(), _pairs(rows)), (1, 2)))
-    return sum_of(parts) if parts else jnp.zeros(len(value), matrix.dtype)
+    pairs = gather(matrix.ravel(), _pairs(rows)) if rows.index.shape[1] else None
+    return rows.forms(pairs, *dense_entries(rows, matrix))
 
 
-def dense_forms(rows: Rows, tall: jax.Array, first: int = 0) -> jax.Array:
-    """The terms of diag(A M Aᵀ) in which A's dense columns have a part.
+def dense_entries(
+    rows: Rows, tall: jax.Array, first: int = 0
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The entries of M that `Rows.forms` needs for A's dense columns.
 
     `tall` holds M's columns from `first` on, and `rows.columns` count from there.
     """
-    cross = take(tall, rows.columns, axis=1)
-    product = rows.dense @ take(cross[first:], rows.columns)
-    if rows.index.shape[1]:
-        product += 2 * jnp.sum(rows.value[:, :, None] * gather(cross, rows.index), 1)
-    return jnp.sum(product * rows.dense, axis=1)
+    if not rows.columns:
+        return None, None
+    tall = take(tall, rows.columns, axis=1)
+    cross = gather(tall, rows.index) if rows.index.shape[1] else None
+    return cross, take(tall[first:], rows.columns)
 
 
 def checked_cholesky(matrix: jax.Array, scale: jax.Array) -> jax.Array:
@@ -192,7 +190,7 @@ def _compact(rows: Rows) -> Rows:
         return rows
     columns = tuple(range(rows.size))
     return Rows(
-        rows.to_dense(), columns, rows.index[:, :0], rows.value[:, :0], rows.size
+        rows.to_dense(), columns, rows.index[:, :0], rows.value[..., :0], rows.size
     )
 
 

@@ -32,7 +32,7 @@ class PrecisionFactor(ABC):
 
     @abstractmethod
     def variances(self, rows: Rows) -> jax.Array:
-        """diag(A P⁻¹ Aᵀ) for an A that was among the terms."""
+        """diag(A P⁻¹ Aᵀ), or its k × k blocks, for an A among the terms."""
 
     @abstractmethod
     def correlate(self, noise: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cvi.linalg.dense import dense_forms, dense_gram
+from cvi.linalg.dense import dense_entries, dense_gram
 from cvi.linalg.rows import Rows, gather, scatter, spread, sum_of
 
 
@@ -55,18 +55,16 @@ class Layout:
     def gram(self, rows: Rows, weight: jax.Array) -> jax.Array:
         """Aᵀ diag(w) A, packed with each mirrored pair of entries summed."""
         rows, per_row = self.arrange(rows), jnp.ndim(weight) > 0
-        height, parts = self.core + self.border, []
+        height, each, parts = self.core + self.border, weight if per_row else None, []
         if rows.index.shape[1]:
-            products, address = self._pairs(rows)
-            products = products * weight[:, None, None] if per_row else products
+            address, stray = self._addresses(rows)
+            products = jnp.where(stray, jnp.nan, rows.pairs(each))
             parts.append(scatter(products, address, self._length))
         if rows.columns:
-            square = dense_gram(rows.dense, weight if per_row else None)
+            square = dense_gram(rows.dense, each)
             tall = spread(square, tuple(self.core + c for c in rows.columns), height)
             if rows.index.shape[1]:
-                value = rows.value * weight[:, None] if per_row else rows.value
-                cross = value[:, :, None] * rows.dense[:, None, :]
-                tall += 2 * scatter(cross, rows.index, height)
+                tall += 2 * scatter(rows.cross(each), rows.index, height)
             tall = spread(tall, rows.columns, self.border, axis=1)
             parts.append(jnp.pad(tall.ravel(), (self._core_length, 0)))
         packed = sum_of(parts) if parts else jnp.zeros(self._length, rows.dense.dtype)
@@ -91,14 +89,12 @@ class Layout:
         self, rows: Rows, bands: list[jax.Array], tall: jax.Array
     ) -> jax.Array:
         """diag(A M Aᵀ), from the core's bands and the border's columns of M."""
-        rows, parts = self.arrange(rows), []
+        rows, pairs = self.arrange(rows), None
         if rows.index.shape[1]:
-            products, address = self._pairs(rows)
             packed = jnp.concatenate([part.ravel() for part in (*bands, tall)])
-            parts.append(jnp.sum(products * gather(packed, address), (1, 2)))
-        if rows.columns:
-            parts.append(dense_forms(rows, tall, self.core))
-        return sum_of(parts) if parts else jnp.zeros(len(rows.index), tall.dtype)
+            address, stray = self._addresses(rows)
+            pairs = jnp.where(stray, jnp.nan, gather(packed, address))
+        return rows.forms(pairs, *dense_entries(rows, tall, self.core))
 
     @property
     def _core_length(self) -> int:
@@ -108,10 +104,11 @@ class Layout:
     def _length(self) -> int:
         return self._core_length + (self.core + self.border) * self.border
 
-    def _pairs(self, rows: Rows) -> tuple[jax.Array, jax.Array]:
-        """The products of each arranged row's sparse entries, and their addresses.
+    def _addresses(self, rows: Rows) -> tuple[jax.Array, jax.Array]:
+        """Where each pair of an arranged row's sparse entries lies, and which stray.
 
-        A nonzero product that has no place becomes a NaN on the first diagonal entry.
+        A pair that has no place goes to the first diagonal entry, and strays unless
+        its product is zero.
         """
         first, second = rows.index[:, :, None], rows.index[:, None, :]
         low, high = jax.lax.min(first, second), jax.lax.max(first, second)
@@ -123,6 +120,5 @@ class Layout:
         in_border = low * self.border + high + (self._core_length - self.core)
         address = jax.lax.select(high < core, in_core, in_border)
         placed = (low >= 0) & ((high >= core) | (band <= int(self.banded)))
-        products = rows.value[:, :, None] * rows.value[:, None, :]
-        spoiled = jnp.where(placed | (products == 0), products, jnp.nan)
-        return spoiled, address * placed
+        used = jnp.any(rows.value != 0, range(1, len(rows.shape)))
+        return address * placed, ~placed & used[:, :, None] & used[:, None, :]

@@ -48,11 +48,11 @@ class Basis:
 
     def rows(self, rows: Rows) -> Rows:
         """A T, for an A whose dense columns are among this basis's."""
-        dense = jax.vmap(rows.matvec, 1, 1)(jnp.asarray(self.vectors))
+        dense = jax.vmap(rows.matvec, 1, -1)(jnp.asarray(self.vectors))
         width = rows.index.shape[1] * bool(self.kept().any())
-        index, value = rows.index[:, :width], rows.value[:, :width]
+        index, value = rows.index[:, :width], rows.value[..., :width]
         kept = gather(self.kept(), index)
-        index, value = jnp.where(kept, index, -1), jnp.where(kept, value, 0)
+        index, value = jnp.where(kept, index, -1), jnp.where(rows.align(kept), value, 0)
         return Rows(dense, self.columns, index, value, rows.size)
 
 
@@ -114,8 +114,9 @@ def projected(terms: Sequence[Term], vectors: jax.Array) -> jax.Array:
     """Vᵀ P V, by way of A V, so that nothing cancels after it has been squared."""
     gram = jnp.zeros((vectors.shape[1],) * 2, vectors.dtype)
     for rows, weight in terms:
-        image = jax.vmap(rows.matvec, 1, 1)(vectors)
-        gram += dense_gram(image, jnp.broadcast_to(weight, len(image)))
+        image = jax.vmap(rows.matvec, 1, -1)(vectors)
+        each = weight if jnp.ndim(weight) else jnp.broadcast_to(weight, len(image))
+        gram += dense_gram(image, each)
     return gram
 
 

@@ -1,6 +1,7 @@
 """A design matrix as a few dense columns plus a few entries per row."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -20,6 +21,9 @@ class Rows:
     `dense` holds the distinct `columns`. Row r also has `value[r, j]` in column
     `index[r, j]`; repeated columns add up, and padding has index -1 and value 0.
     Either part may have width 0.
+
+    A row may be a bundle of k predictors that share its indices. Then `dense`, `value`
+    and A x have a second axis of length k, and a row's weight is a k × k matrix.
     """
 
     dense: jax.Array
@@ -28,38 +32,122 @@ class Rows:
     value: jax.Array
     size: int = field(metadata={"static": True})
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of A x."""
+        return self.value.shape[:-1]
+
+    @property
+    def bundled(self) -> bool:
+        return len(self.shape) > 1
+
     def matvec(self, x: jax.Array) -> jax.Array:
         """A x."""
         parts = []
         if self.columns:
             parts.append(jnp.matmul(self.dense, take(x, self.columns)))
         if self.index.shape[1]:
-            parts.append(jnp.sum(self.value * gather(x, self.index), axis=1))
-        return sum_of(parts) if parts else jnp.zeros(len(self.index), x.dtype)
+            parts.append(jnp.sum(self.value * self.align(gather(x, self.index)), -1))
+        return sum_of(parts) if parts else jnp.zeros(self.shape, x.dtype)
 
     def rmatvec(self, v: jax.Array) -> jax.Array:
         """Aᵀ v."""
         parts = []
         if self.columns:
-            parts.append(spread(jnp.matmul(v, self.dense), self.columns, self.size))
+            total = jnp.tensordot(v, self.dense, v.ndim)
+            parts.append(spread(total, self.columns, self.size))
         if self.index.shape[1]:
-            parts.append(scatter(self.value * v[:, None], self.index, self.size))
+            entries = outer(self.value, v[..., None])[..., 0]
+            parts.append(scatter(entries, self.index, self.size))
         return sum_of(parts) if parts else jnp.zeros(self.size, v.dtype)
+
+    def align(self, x: jax.Array) -> jax.Array:
+        """Let an array by row broadcast against `value`."""
+        return x[:, None] if self.bundled else x
+
+    def pairs(self, weight: jax.Array | None) -> jax.Array:
+        """Each row's part of Aᵀ W A between two of its sparse entries."""
+        return outer(weigh(weight, self.value), self.value)
+
+    def cross(self, weight: jax.Array | None) -> jax.Array:
+        """The same between a sparse entry and a dense column."""
+        return outer(weigh(weight, self.value), self.dense)
+
+    def forms(
+        self, pairs: jax.Array | None, cross: jax.Array | None, square: jax.Array | None
+    ) -> jax.Array:
+        """Each row's block of A M Aᵀ, from those entries of a symmetric M.
+
+        `pairs` and `cross` are by row, as above, and `square` is between the dense
+        columns. Each is None where a part of the rows has no width.
+        """
+        dense, value, parts = self.dense, self.value, []
+        if pairs is not None:
+            parts.append(inner(apply(value, pairs), value))
+        if square is not None:
+            product = dense @ square
+            if cross is not None:
+                product += 2 * apply(value, cross)
+            parts.append(inner(product, dense))
+        total = sum_of(parts) if parts else inner(value, value)
+        return (total + total.mT) / 2 if self.bundled else total
 
     def to_dense(self) -> jax.Array:
         """A itself."""
-        matrix = spread(self.dense, self.columns, self.size, axis=1)
+        matrix = spread(self.dense, self.columns, self.size, axis=len(self.shape))
         if self.index.shape[1]:
-            row = jnp.arange(len(self.index))[:, None]
-            matrix = matrix.at[row, self.index].add(self.value)
+            place = [x[..., None] for x in jnp.indices(self.shape, sparse=True)]
+            matrix = matrix.at[*place, self.align(self.index)].add(self.value)
         return matrix
 
     def to_sparse(self) -> "Rows":
         """The same matrix with no dense part."""
         columns = jnp.asarray(np.array(self.columns, np.int32))
-        index = jnp.hstack([jnp.broadcast_to(columns, self.dense.shape), self.index])
-        value = jnp.hstack([self.dense, self.value])
-        return Rows(self.dense[:, :0], (), index, value, self.size)
+        columns = jnp.broadcast_to(columns, (len(self.index), len(columns)))
+        index = jnp.hstack([columns, self.index])
+        value = jnp.concatenate([self.dense, self.value], -1)
+        return Rows(self.dense[..., :0], (), index, value, self.size)
+
+
+def bundle(members: Sequence[Rows]) -> Rows:
+    """Join the predictors of the same rows. Each keeps its own sparse entries."""
+    columns = sorted({column for rows in members for column in rows.columns})
+    index = jnp.hstack([rows.index for rows in members])
+    dense, value, start = [], [], 0
+    for rows in members:
+        places = tuple(map(columns.index, rows.columns))
+        dense.append(spread(rows.dense, places, len(columns), axis=1))
+        own = tuple(range(start, start := start + rows.index.shape[1]))
+        value.append(spread(rows.value, own, index.shape[1], axis=1))
+    dense, value = jnp.stack(dense, 1), jnp.stack(value, 1)
+    return Rows(dense, tuple(columns), index, value, members[0].size)
+
+
+# These take arrays of shape (rows, width) or, for bundles, (rows, k, width). They
+# multiply and sum, since XLA makes a library call of each small matrix product.
+
+
+def weigh(weight: jax.Array | None, x: jax.Array) -> jax.Array:
+    """W x, by row."""
+    if weight is None:
+        return x
+    return apply(weight, x) if x.ndim > 2 else x * weight[:, None]
+
+
+def apply(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """x M, with a matrix for each row."""
+    return jnp.sum(x[..., None] * (matrix[:, None] if x.ndim > 2 else matrix), -2)
+
+
+def outer(x: jax.Array, y: jax.Array) -> jax.Array:
+    """xᵀ y, by row."""
+    products = x[..., :, None] * y[..., None, :]
+    return products.sum(1) if x.ndim > 2 else products
+
+
+def inner(x: jax.Array, y: jax.Array) -> jax.Array:
+    """x yᵀ, by row."""
+    return jnp.sum(x[:, :, None] * y[:, None] if x.ndim > 2 else x * y, -1)
 
 
 def sum_of(parts: list[jax.Array]) -> jax.Array:

@@ -101,7 +101,7 @@ class Models:
     def fill(patterns, size):
         """Random rows and positive weights: scalars for priors, else one per row."""
         rng, terms = np.random.default_rng(1), []
-        for columns, index, is_prior in patterns:
+        for columns, index, is_prior, _ in patterns:
             value = rng.uniform(0.5, 1, index.shape) * rng.choice([-1, 1], index.shape)
             dense = rng.normal(size=(len(index), len(columns)))
             rows = Rows(dense, columns, index, value * (index >= 0), size)

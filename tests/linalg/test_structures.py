@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cvi.linalg import Dense, Pattern, Rows, choose_structure
+from cvi.linalg.rows import bundle
 from tests.tiers import tiered
 
 CASES = {
@@ -245,3 +246,30 @@ def test_groups(models):
     assert_array_equal(sign, [-1, 1, -1, 1])
     assert choose_structure(*models.chain(60)).groups(rows) is None
     assert Dense(62).groups(rows) is None
+
+
+@cases("dense", "radon")
+def test_bundled_rows_match_their_members(x64, models, case):
+    structure, terms, b = case
+    (rows, _), rng = terms[-1], np.random.default_rng(3)
+    count, first = len(rows.index), np.arange(rows.index.shape[1]) == 0
+    members = [
+        replace(rows, index=rows.index[:, :1], value=rows.value[:, :1]),
+        replace(rows, dense=rows.dense**2, value=rows.value * ~first),
+    ]
+    roots = rng.normal(size=(count, 2, 2))
+    weight, a = roots @ roots.mT, np.stack(list(map(models.matrix, members)), 1)
+    precision = np.einsum("nki,nkl,nlj->ij", a, weight, a)
+    for other, w in terms[:-1]:
+        precision += models.matrix(other).T * w @ models.matrix(other)
+    inverse = np.linalg.inv(precision)
+    joined = bundle(members)
+    log_det, solution, *_, blocks = results(
+        structure, [*terms[:-1], (joined, weight)], b
+    )
+    assert_allclose(log_det, np.linalg.slogdet(precision)[1])
+    assert_allclose(solution, inverse @ b, atol=1e-10)
+    assert_allclose(blocks, a @ inverse @ a.mT, atol=1e-10)
+    assert_allclose(joined.to_dense(), a)
+    assert_allclose(joined.matvec(b), a @ b, atol=1e-12)
+    assert_allclose(joined.rmatvec(a @ b), np.einsum("nk,nki->i", a @ b, a))
