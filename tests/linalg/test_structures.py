@@ -248,7 +248,7 @@ def test_groups(models):
     assert Dense(62).groups(rows) is None
 
 
-@cases("dense", "radon")
+@pytest.mark.parametrize("case", ["dense", "radon", "chain"], indirect=True)
 def test_bundled_rows_match_their_members(x64, models, case):
     structure, terms, b = case
     (rows, _), rng = terms[-1], np.random.default_rng(3)
