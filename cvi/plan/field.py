@@ -1,5 +1,6 @@
 """Find the Gaussian field among a model's latents, and its precision structure."""
 
+import itertools
 from collections.abc import Sequence
 
 from numpyro.distributions import ImproperUniform, constraints
@@ -7,6 +8,7 @@ from numpyro.distributions import ImproperUniform, constraints
 from cvi.blocks.conditional import Field
 from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.predictor import find_predictor
+from cvi.graph.analyse.summands import split_factor
 from cvi.graph.model import Factor, Latent, Model
 from cvi.graph.packing import Packing
 from cvi.graph.supports import unwrapped
@@ -30,7 +32,8 @@ def is_linear(model: Model, latent: Latent) -> bool:
 
 def has_gaussian_prior(model: Model, name: str) -> bool:
     prior = model.factors[name]
-    return prior.kind is ImproperUniform or "residual" in prior.terms
+    pieces = split_factor(prior, frozenset([name]))
+    return prior.kind is ImproperUniform or all("residual" in x.terms for x in pieces)
 
 
 def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
@@ -46,7 +49,8 @@ def as_field(model: Model, names: Sequence[str], concave: bool) -> Field | None:
     """The field of these latents, if every factor on them allows it."""
     gaussian, likelihoods, members = [], [], frozenset(names)
     repeated = len(names) < len(model.latents)
-    for factor in model.factors_of(names):
+    split = (split_factor(factor, members) for factor in model.factors_of(names))
+    for factor in itertools.chain(*split):
         if not factor.log_prob.size:
             continue
         if is_gaussian(factor, members):

@@ -116,4 +116,4 @@ def describe_joint(joint: Joint, structure: Structure | None) -> Table:
         factors += [
             FactorRow(x.factor.name, QUADRATURE, why) for x in field.likelihoods
         ]
-    return Table(tuple(latents), tuple(factors))
+    return Table(tuple(latents), tuple(dict.fromkeys(factors)))

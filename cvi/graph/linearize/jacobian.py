@@ -23,6 +23,7 @@ from cvi.graph.linearize.parts import (
     simplify,
 )
 from cvi.graph.linearize.rules import AffineArray, apply_rule
+from cvi.graph.linearize.windows import by_indexing
 from cvi.graph.primitives import CALLS
 from cvi.linalg.rows import Rows
 
@@ -79,6 +80,8 @@ def _interpret(
             ]
         elif equation.name in _CALLS:
             results = _interpret(_inline(equation), known)
+        elif plainer := by_indexing(equation, [bool(x.parts) for x in operands]):
+            results = _interpret(plainer, known)
         else:
             results = apply_rule(equation, operands)
             results = [each._replace(parts=simplify(each.parts)) for each in results]

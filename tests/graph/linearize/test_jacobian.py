@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.scipy.linalg import solve_triangular
+from jax.scipy.signal import convolve2d
 
 from cvi.graph.linearize.jacobian import TooLarge, linearize
 from cvi.graph.read.reader import read
@@ -165,7 +166,16 @@ MAPS = {
     "unrolled": (unrolled, G + 1, 0),
     "solve": (lambda v: solve_triangular(v.L, v.b + v.s, lower=True), K + 1, 0),
     "segments": (lambda v: jax.ops.segment_sum(v.a[v.i], v.j, G), G, 0),
-    "convolve": (lambda v: jnp.convolve(v.a, v.t), G, 0),
+    "convolve": (lambda v: jnp.convolve(v.a, v.t), 0, N),
+    "filter": (lambda v: jnp.convolve(v.t, v.b, "valid"), K, 0),
+    "convolve_2d": (lambda v: convolve2d(v.u, v.x[:3, :2], "same"), 0, 6),
+    "pooled": (
+        lambda v: lax.reduce_window(
+            v.u, 0.0, lax.add, (3, 1), (2, 1), ((1, 2), (0, 0)), (2, 1), (3, 1)
+        ),
+        0,
+        3,
+    ),
     "fourier": (lambda v: jnp.fft.ifft(jnp.fft.fft(v.a) * 1j).imag, G, 0),
 }
 
