@@ -11,8 +11,13 @@ from cvi.linalg.dense import Dense
 from cvi.linalg.dual import Dual, is_diagonal
 from cvi.linalg.interface import Structure
 from cvi.linalg.ordering import coupling_graph, layouts
+from cvi.linalg.sparse.elimination import Elimination
+from cvi.linalg.sparse.structure import Sparse
+from cvi.linalg.sparse.supernodes import MOVE, PER_LATENT
+from cvi.linalg.updated import Updated, are_wide
 
 SMALL = 48  # Up to this size a dense factor is cheap, and it compiles fastest.
+WIDE_FIELD = 128  # The same, against the longer program that keeps wide rows apart.
 # The side of the largest dense matrix, whole or a border: 72 MB, and 10¹⁰ flops.
 MAX_DENSE_SIDE = 3000
 MAX_COST = 1e11  # The flops of one factorisation, which a fit repeats at each θ.
@@ -20,6 +25,7 @@ MAX_FACTOR_ENTRIES = 50_000_000  # In one array of a structured factorisation: 4
 # A row with more sparse entries than this sends all of its latents to the border,
 # since the pairs that it couples grow as the square of its width.
 _WIDE = 256
+HOST = 1e7  # The flops that fit in the time of a factorisation's calls to the host.
 
 
 class Pattern(NamedTuple):
@@ -29,6 +35,11 @@ class Pattern(NamedTuple):
     index: np.ndarray
     prior: bool
     bundled: bool = False
+
+    @property
+    def wide(self) -> bool:
+        width = len(self.columns) + self.index.shape[1]
+        return not self.bundled and are_wide(len(self.index), width)
 
 
 def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None:
@@ -41,7 +52,49 @@ def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None
     dual = _dual(patterns, size)
     if dual and dual.cost < budget:
         best, budget = dual, dual.cost
-    return _arrow(patterns, size, budget) or best
+    updated = _updated(patterns, size) if size > WIDE_FIELD else None
+    if updated and updated.cost < budget:
+        best, budget = updated, updated.cost
+    best = _arrow(patterns, size, budget) or best
+    # Compiled structures serve chains better, so the host's must halve their cost too.
+    budget = best.cost / 2 if best else MAX_COST
+    return _sparse(patterns, size, budget) or best
+
+
+def _updated(patterns: Sequence[Pattern], size: int) -> Updated | None:
+    """The best structure for the narrow rows, if there are wide ones as well."""
+    wide, narrow = ([p for p in patterns if p.wide == x] for x in (True, False))
+    rank = sum(len(p.index) for p in wide)
+    if not (wide and narrow) or rank * size > MAX_FACTOR_ENTRIES / 10:
+        return None
+    inner = choose_structure(narrow, size)
+    return Updated(inner, _pins(wide, narrow, size), size) if inner else None
+
+
+def _pins(wide: Sequence[Pattern], narrow: Sequence[Pattern], size: int) -> np.ndarray:
+    """For each wide row, the latent in it that the fewest other rows hold."""
+    held, pins = np.zeros(size), []
+    for p in narrow:
+        held += np.bincount(p.index[p.index >= 0], minlength=size)
+        held[list(p.columns)] += len(p.index)
+    for p in wide:
+        for index in p.index:
+            inside = _mask(index, size) | _mask(p.columns, size)
+            pins.append(np.where(inside, held, np.inf).argmin())
+            held[pins[-1]] = np.inf
+    return np.array(pins, np.int32)
+
+
+def _sparse(patterns: Sequence[Pattern], size: int, budget: float) -> Sparse | None:
+    """The general structure, if it costs less than the budget."""
+    columns = tuple(sorted({column for p in patterns for column in p.columns}))
+    indices = [p.index for p in patterns if p.index.shape[1] > 1]
+    least = size * (PER_LATENT + MOVE * len(columns) ** 2 / 2)
+    pairs = sum(index.size * index.shape[1] for index in indices)
+    if max(least, HOST) >= budget or pairs > MAX_FACTOR_ENTRIES:
+        return None
+    elimination = Elimination.of(coupling_graph(indices, size), columns)
+    return Sparse(elimination) if elimination.cost < budget else None
 
 
 def _dual(patterns: Sequence[Pattern], size: int) -> Dual | None:

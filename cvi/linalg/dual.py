@@ -1,7 +1,7 @@
 """A diagonal precision plus a few rows, factorised in the space of those rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ class DualFactor(PrecisionFactor):
             lost = jnp.square(self.added.left)
             regained = jnp.square(self.added.times_transpose(self.removed.left))
             marginal = jnp.square(self.scale) * (1 - jnp.sum(lost - regained, axis=0))
-            return _squared(rows).matvec(marginal)
+            return rows.squared().matvec(marginal)
         whitened = self.added.times(rows.to_dense() * self.scale[None])
         return jnp.sum(jnp.square(self.removed.times(whitened)), axis=1)
 
@@ -87,7 +87,7 @@ class Dual(Structure):
         for rows, weight in terms:
             weight = jnp.broadcast_to(weight, len(rows.index))
             if is_diagonal(rows.columns, rows.index.shape[1]):
-                diagonals.append(_squared(rows).rmatvec(weight))
+                diagonals.append(rows.squared().rmatvec(weight))
             else:
                 matrices.append(rows.to_dense())
                 weights.append(weight)
@@ -121,7 +121,3 @@ def _low_rank_root(v: jax.Array, sign: int) -> LowRankRoot:
         sign * solve_lower(lower + identity, v),
         2 * jnp.sum(jnp.log(diagonal_of(lower))),
     )
-
-
-def _squared(rows: Rows) -> Rows:
-    return replace(rows, dense=jnp.square(rows.dense), value=jnp.square(rows.value))

@@ -43,6 +43,7 @@ class Structure(ABC):
     """A sparsity pattern: a pytree of index arrays whose sizes are static."""
 
     refinements = 0  # The steps of iterative refinement that a solve needs.
+    differentiable = True  # Whether `correlate` is, in the precision as in the noise.
 
     @property
     @abstractmethod

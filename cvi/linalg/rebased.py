@@ -99,6 +99,10 @@ class Rebased(Structure):
         return self.inner.cost
 
     @property
+    def differentiable(self) -> bool:
+        return self.inner.differentiable
+
+    @property
     def has_scalar_groups(self) -> bool:
         return self.inner.has_scalar_groups
 

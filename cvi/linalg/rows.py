@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import jax
@@ -91,6 +91,10 @@ class Rows:
             parts.append(inner(product, dense))
         total = sum_of(parts) if parts else inner(value, value)
         return (total + total.mT) / 2 if self.bundled else total
+
+    def squared(self) -> "Rows":
+        """With each coefficient squared."""
+        return replace(self, dense=jnp.square(self.dense), value=jnp.square(self.value))
 
     def to_dense(self) -> jax.Array:
         """A itself."""

@@ -1,7 +1,7 @@
 """Choose a field's precision structure from the data: its pattern, then its basis."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,7 @@ from cvi.linalg.rebased import (
     orthogonalise,
     projected,
 )
+from cvi.linalg.updated import Updated, is_wide
 
 LOPSIDED = 1e7  # A condition number of the precision.
 MAX_MIXED = 5_000_000  # The entries of a sparse design that may be made dense.
@@ -43,20 +44,35 @@ class StructureFinder:
             terms = jax.eval_shape(self.design, data)
         except TooLarge:
             return None
-        size, columns = self.field.packing.size, self.columns(terms)
-        vectors = self.directions(columns)
-        indices, gram = fetch(self.survey(data, vectors))
+        columns = self.columns([term for term in terms if not is_wide(term[0])])
+        indices, gram = fetch(self.survey(data, self.directions(columns)))
         patterns = [
             linalg.Pattern(rows.columns, index, not factor.observed)
             for (rows, _), index, factor in zip(
                 terms, indices, self.factors, strict=False
             )
         ]
-        structure = linalg.choose_structure(patterns, size)
+        structure = linalg.choose_structure(patterns, self.field.packing.size)
         if structure is None or isinstance(structure, Dual):
             return structure
-        if not is_ill_conditioned(gram, len(columns)):
+        if isinstance(structure, Updated):
+            inner = self.rebase(data, structure.inner, columns, gram)
+            return replace(structure, inner=inner)
+        if columns != (columns := self.columns(terms)):
+            gram = fetch(self.survey(data, self.directions(columns))[1])
+        return self.rebase(data, structure, columns, gram)
+
+    def rebase(
+        self,
+        data: Data,
+        structure: linalg.Structure,
+        columns: tuple[int, ...],
+        gram: np.ndarray,
+    ) -> linalg.Structure:
+        """Orthogonalise these columns, if their `gram` shows that they need it."""
+        if isinstance(structure, Dual) or not is_ill_conditioned(gram, len(columns)):
             return structure
+        vectors = self.directions(columns)
         better = orthogonalise(lambda v: fetch(self.survey(data, v)[1]), vectors)
         if better is None:
             return structure
@@ -65,9 +81,10 @@ class StructureFinder:
     def is_lopsided(self, data: Data) -> bool:
         """Whether columns are nearly collinear, or on scales thousands apart."""
         try:
-            columns = self.columns(jax.eval_shape(self.design, data))
+            terms = jax.eval_shape(self.design, data)
         except TooLarge:
             return False
+        columns = self.columns([term for term in terms if not is_wide(term[0])])
         gram = fetch(self.survey(data, self.directions(columns))[1])
         known = gram.size and np.isfinite(gram).all()
         return bool(known and np.linalg.cond(gram) > LOPSIDED)

@@ -27,6 +27,9 @@ from cvi.linalg.dense import DenseFactor
 from cvi.linalg.dual import DualFactor, LowRankRoot
 from cvi.linalg.layout import Layout
 from cvi.linalg.rebased import Basis, RebasedFactor
+from cvi.linalg.sparse.elimination import Elimination
+from cvi.linalg.sparse.structure import SparseFactor
+from cvi.linalg.updated import UpdatedFactor
 from cvi.plan.table import FactorRow, LatentRow, Table
 from cvi.posterior.interpolated import Interpolated
 from cvi.posterior.marginals import Bounded, Members
@@ -74,6 +77,9 @@ TYPES: dict[str, type] = {
     "precision.layout": Layout,
     "precision.rebased": RebasedFactor,
     "precision.basis": Basis,
+    "precision.sparse": SparseFactor,
+    "precision.elimination": Elimination,
+    "precision.updated": UpdatedFactor,
     "family.bernoulli": families.Bernoulli,
     "family.beta": families.Beta,
     "family.categorical": families.Categorical,

@@ -19,11 +19,7 @@ from cvi.linalg.choose import MAX_DENSE_SIDE
             "arrow: block-diagonal, 5000 blocks of 1 × 1, border 10",
         ),
         ("chain", (20_000,), "arrow: banded, 20000 blocks of 1 × 1, border 1"),
-        (
-            "crossed",
-            (50_000, 30, 3000, 1000),
-            "arrow: block-diagonal, 3000 blocks of 1 × 1, border 1031",
-        ),
+        ("crossed", (50_000, 30, 3000, 1000), "sparse, 112270 couplings"),
         (
             "crossed",
             (8000, 316, 24),
@@ -35,7 +31,8 @@ from cvi.linalg.choose import MAX_DENSE_SIDE
         ("autoregressions", (100, 100, 1), "banded, 10000 blocks of 1 × 1"),
         ("state_space", (2000, 3), "banded, 2000 blocks of 3 × 3"),
         ("unequal", (1000, 3), "block-diagonal, 3000 blocks of 3 × 3"),
-        ("car", (70, 70), "arrow: banded, 70 blocks of 70 × 70, border 1"),
+        ("car", (300, 8), "arrow: banded, 267 blocks of 9 × 9, border 1"),
+        ("car", (70, 70), "sparse, 14560 couplings"),
     ],
 )
 def test_finds_the_structure(models, model, sizes, description):
@@ -54,15 +51,24 @@ def test_unaffordable_problems_have_no_structure(models):
 def test_dual_needs_a_prior_on_every_latent(models):
     (prior, data), size = models.logistic(31, 2001)
     patterns = [prior._replace(index=prior.index[1:]), data]
-    assert choose_structure(patterns, size) == Dense(size)
+    assert "dual" not in choose_structure(patterns, size).description
 
 
-def test_a_very_wide_row_goes_to_the_border(models):
+def test_wide_rows_are_kept_apart_unless_they_are_many(models):
     patterns, size = models.autoregressions(1, 4000, 0)
     wide = Pattern((), np.arange(300)[None], True)
     extra = Pattern((), np.arange(300, size).reshape(-1, 2), False)
     structure = choose_structure([*patterns, wide, extra], size)
-    assert structure.description.endswith("2 × 2, border 300")
+    assert structure.description.endswith("2 × 2, 1 wide row")
+    wide = wide._replace(index=np.tile(wide.index, (200, 1)))
+    structure = choose_structure([*patterns, wide, extra], size)
+    assert structure.description.startswith("sparse")
+
+
+def test_fewer_crossed_levels_never_cost_more(models):
+    levels = 100, 300, 1000, 2000
+    costs = [choose_structure(*models.crossed(20 * n, n, n)).cost for n in levels]
+    assert costs == sorted(costs)
 
 
 def test_new_data_of_the_same_sizes_compile_nothing(models):

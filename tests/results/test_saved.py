@@ -21,6 +21,9 @@ SINCE_VERSION_2 = {
     "part.projected",
     "precision.rebased",
     "precision.basis",
+    "precision.sparse",
+    "precision.elimination",
+    "precision.updated",
     "param.leaves",
 }
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from jax.stages import Wrapped
 
+from cvi.blocks.conditional import FIELD
 from cvi.correct.correction import Corrector
 from cvi.correct.error import ENOUGH_ESS, Report
 from cvi.correct.joint.collapsed import correct_collapsed, on_grid
@@ -61,6 +62,8 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
     drawable = space.size - joint.outer.size <= MAX_DRAWN
     # Labels make the density jump, where chains would stick unseen.
     can_move = not joint.labels and corrector.can_move(space.size, GRADIENT * view.work)
+    if joint.outer.size and joint.field:
+        can_move &= view.inputs.layout[FIELD].differentiable
     if not joint.outer.size:
         sample = corrector.first_draws(space)
         found = as_fitted(view, corrector, sample)

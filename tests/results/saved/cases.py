@@ -158,6 +158,14 @@ def trend(year, y):
     numpyro.sample("z", dist.Normal(jnp.stack(offset)), obs=np.array([2.0, 1.0]))
 
 
+def surface(y):
+    height = numpyro.sample("height", dist.Normal().expand(y.shape))
+    numpyro.sample("down", dist.Normal(jnp.diff(height, axis=0)), obs=0.0)
+    numpyro.sample("across", dist.Normal(jnp.diff(height, axis=1)), obs=0.0)
+    numpyro.sample("centring", dist.Normal(height.mean(), 0.001), obs=0.0)
+    numpyro.sample("y", dist.Normal(height), obs=y)
+
+
 class Case(NamedTuple):
     model: Callable
     arguments: tuple
@@ -197,6 +205,7 @@ CASES = {
     "projected": Case(spread, (wave(2),), {"families": {"tau": families.Gamma}}),
     "skewed": Case(skewed, (np.zeros(3, int),)),
     "trend": Case(trend, (YEARS, (YEARS - 2020) ** 2)),
+    "surface": Case(surface, (wave(64, 64),)),
 }
 
 

@@ -1,0 +1,1 @@
+"""A precision of any pattern, which is factorised on the host."""
