@@ -5,6 +5,7 @@ Gaussian factors enter exactly; pseudo-observations t stand in for the others.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,14 +14,19 @@ from jax import Array, lax
 
 from cvi import linalg
 from cvi.blocks.block import Inputs
+from cvi.graph.analyse.states import Restated, States, find_states
 from cvi.graph.linearize.jacobian import linearize
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.packing import Packing
 from cvi.graph.read.sites import trailing
 from cvi.linalg import Rows
+from cvi.linalg.mapped import MappedFactor
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
 FIELD = "field"
+# A precision of states loses digits where the innovations are small. In float32 it is
+# therefore taken only for a series too long to be dense.
+LONG_IN_FLOAT32 = 1000
 
 
 class Affine(NamedTuple):
@@ -32,7 +38,7 @@ class Affine(NamedTuple):
 
 
 class Conditional(NamedTuple):
-    """q(x | θ) at one θ."""
+    """q(x | θ) at one θ, in the field's coordinates: see `Field.of_latents`."""
 
     mean: Array
     precision: linalg.PrecisionFactor
@@ -55,6 +61,38 @@ class Field:
     packing: Packing
     gaussian: tuple[Factor, ...]
     likelihoods: tuple[Likelihood, ...]
+    restates: bool = True  # Whether it may have `states`.
+
+    @cached_property
+    def states(self) -> States | None:
+        """The coordinates x, where states of recurrences replace some latents."""
+        names = self.packing.names
+        wide = self.model.latents[names[0]].node.aval.dtype.itemsize > 4
+        least = linalg.SMALL if wide else LONG_IN_FLOAT32
+        return find_states(self.model, names, least) if self.restates else None
+
+    def restate(self, data: Data, values: Values, x: Values) -> Restated:
+        """The values of all unknowns at some coordinates, which are given by site."""
+        known, _ = self.model.constrain(x, data, values)
+        return self.states.restate(data, known) if self.states else Restated(known)
+
+    def of_latents(
+        self, data: Data, values: Values, q: Conditional
+    ) -> tuple[Array, linalg.PrecisionFactor]:
+        """The mean and precision of the unconstrained latents themselves."""
+        if not self.states:
+            return q.mean, q.precision
+        sites = self.states.sites
+
+        def latents(x: Values) -> list[Array]:
+            known = self.restate(data, values, x).values
+            own = [known[name] if name in sites else x[name] for name in x]
+            return [jnp.concatenate([jnp.ravel(site) for site in own])]
+
+        change = Affine(*linearize(latents, dict(self.packing.shapes))[0])
+        log_jacobian = self.restate(data, values, self.packing.unpack(q.mean))[2]
+        factor = MappedFactor(change.rows, jnp.asarray(log_jacobian), q.precision)
+        return change(q.mean), factor
 
     def affine_maps(self, data: Data, values: Values) -> list[Affine]:
         """Each Gaussian factor's residuals, then each likelihood's predictors."""
@@ -62,8 +100,9 @@ class Field:
         predictors = [likelihood.predictor.node for likelihood in self.likelihoods]
 
         def function(free: Values) -> list[Array]:
-            known, _ = self.model.constrain(free, data, values)
-            found, more = self.model.evaluate((residuals, predictors), data, known)
+            known, results, _ = self.restate(data, values, free)
+            wanted = residuals, predictors
+            found, more = self.model.evaluate(wanted, data, known, results)
             return [*map(jnp.broadcast_to, found, map(extent, self.gaussian)), *more]
 
         return [
@@ -99,8 +138,8 @@ class Field:
         return Conditional(mean, precision, maps[len(weights) :])
 
     def gaussian_density(self, data: Data, values: Values, x: Array) -> Array | float:
-        known, _ = self.model.constrain(self.packing.unpack(x), data, values)
-        return self.model.log_density(self.gaussian, data, known)
+        known, results, change = self.restate(data, values, self.packing.unpack(x))
+        return self.model.log_density(self.gaussian, data, known, results) + change
 
     def surrogate(
         self, data: Data, values: Values, pseudo: Sequence[Pseudo], q: Conditional

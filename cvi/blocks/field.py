@@ -88,7 +88,11 @@ class FieldBlock(Block):
         for t, predictor in zip(q[FIELD], conditional.predictors, strict=True):
             log_q += t.log_density(predictor(x)).sum()
         log_q -= self.field.surrogate(inputs.data, values, q[FIELD], conditional)
-        return Draw(self.field.packing.unpack(x), {}, log_q)
+        free = self.field.packing.unpack(x)
+        if states := self.field.states:
+            known, _, change = self.field.restate(inputs.data, values, free)
+            free, log_q = free | {n: known[n] for n in states.sites}, log_q - change
+        return Draw(free, {}, log_q)
 
     def separation(self, held: list, other: list) -> float:
         squares = (

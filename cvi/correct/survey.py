@@ -113,7 +113,8 @@ def survey_groups(
     with np.errstate(all="ignore"):
         peaks = modes.scan(heights, first.sd, first.prior_centre, first.prior_sd)
         for site, place in field.packing.unpack(np.arange(len(first.sd))).items():
-            if draws[site].shape[1:] == place.shape:
+            restated = field.states and field.states.replaces(site)
+            if draws[site].shape[1:] == place.shape and not restated:
                 own, x = place.ravel(), draws[site].reshape(-1, place.size)
                 mine = modes.Peaks(*(y[own] for y in peaks))
                 lacking = modes.lacking_peaks(first.mean[own], mine, x)

@@ -141,10 +141,14 @@ class Model:
         return known
 
     def log_density(
-        self, factors: Sequence[Factor], data: Data, values: Values
+        self,
+        factors: Sequence[Factor],
+        data: Data,
+        values: Values,
+        replace: Known | None = None,
     ) -> Array | float:
         """Sum the log densities of some factors."""
-        rows = self.evaluate([factor.log_prob for factor in factors], data, values)
+        rows = self.evaluate([x.log_prob for x in factors], data, values, replace)
         return sum(map(jnp.sum, rows), 0.0)
 
     def constrain(

@@ -32,6 +32,10 @@ def unwrapped(support: Constraint) -> Constraint:
     return support
 
 
+def is_real(support: Constraint) -> bool:
+    return type(unwrapped(support)) is type(constraints.real)
+
+
 def bounds_of(support: Constraint) -> tuple[Node | NodeValue, Node | NodeValue] | None:
     """An interval's ends, with None for an open side; None for any other support."""
     support = unwrapped(support)

@@ -66,6 +66,8 @@ def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
         return prepare(reading, choices._replace(conditional=False))
     if choices.field and program.plan.needs_wider_field(reading.data):
         program = program_for(model, choices._replace(wide=True))
+    if program.plan.lacks_innovations(reading.data):
+        return prepare(reading, choices._replace(states=False))
     if not (inputs := program.plan.inputs(reading.data)):
         return prepare(reading, choices._replace(field=False))
     if rows := next(filter(is_sharded, inputs.data), None):

@@ -1,7 +1,7 @@
 """Choose the blocks of q."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ class Choices(NamedTuple):
     families: tuple[tuple[str, Family | type[Family]], ...] = ()
     groups: tuple[tuple[str, ...], ...] = ()
     field: bool = True  # Whether to look for one.
+    states: bool = True  # Whether it may hold the states of recurrences.
     wide: bool = False  # Whether to take the widest, rather than the safest.
     conditional: bool = True  # Whether it may be conditional on family blocks.
 
@@ -143,6 +144,11 @@ class Plan:
     def needs_wider_field(self, data: Data) -> bool:
         return self.wider is not None and self.wider.is_lopsided(data)
 
+    def lacks_innovations(self, data: Data) -> bool:
+        """Whether the data leave a step of a recurrence without any, as a tie does."""
+        states = self.joint.field.states if self.joint.field else None
+        return bool(states and not states.suits(data))
+
     def has_impossible_states(self, data: Data) -> bool:
         """Among the labels that the field is conditional on."""
         return bool(self.joint.labels) and not state_check(self.model, self.joint)(data)
@@ -230,7 +236,8 @@ def field_among(model: Model, names: Sequence[str], choices: Choices) -> Field |
     find = widest_field if choices.wide else find_field
     held = held_by_family(model, names, choices)
     free = [name for name in names if name not in held]
-    return find(model, free) if choices.field else None
+    field = find(model, free) if choices.field else None
+    return field and replace(field, restates=choices.states)
 
 
 def constant_factors(model: Model) -> tuple[Factor, ...]:

@@ -26,7 +26,9 @@ from cvi.linalg.blocks import BlockFactor
 from cvi.linalg.dense import DenseFactor
 from cvi.linalg.dual import DualFactor, LowRankRoot
 from cvi.linalg.layout import Layout
+from cvi.linalg.mapped import MappedFactor
 from cvi.linalg.rebased import Basis, RebasedFactor
+from cvi.linalg.rows import Rows
 from cvi.linalg.sparse.elimination import Elimination
 from cvi.linalg.sparse.structure import SparseFactor
 from cvi.linalg.updated import UpdatedFactor
@@ -80,6 +82,8 @@ TYPES: dict[str, type] = {
     "precision.sparse": SparseFactor,
     "precision.elimination": Elimination,
     "precision.updated": UpdatedFactor,
+    "precision.mapped": MappedFactor,
+    "precision.rows": Rows,
     "family.bernoulli": families.Bernoulli,
     "family.beta": families.Beta,
     "family.categorical": families.Categorical,

@@ -5,17 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 
 import cvi
+from tests.spellings import MONTHS, SPELLINGS, flat, observed
+from tests.tiers import tiered
 
 N = 60
 Y = np.cumsum(np.random.default_rng(0).normal(size=N))
-
-
-def flat(name, size):
-    return numpyro.sample(
-        name, dist.ImproperUniform(dist.constraints.real, (), (size,))
-    )
 
 
 def test_summed_factors_are_fitted_exactly():
@@ -33,3 +30,80 @@ def test_summed_factors_are_fitted_exactly():
     evidence -= np.linalg.slogdet(precision)[1] / 2
     np.testing.assert_allclose(fit.marginal("x").mean, mean, rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(fit.elbo, evidence, rtol=1e-8)
+
+
+def fitted(model, *arguments):
+    return cvi.CVI(model, progress_bar=False).run(jax.random.key(0), *arguments)
+
+
+def structure(plan):
+    return {row.family for row in plan.latents if row.block == "field"}
+
+
+def series_of(fit, count=4000):
+    return fit.sample(jax.random.key(1), count)["series"]
+
+
+def assert_draws_match(draws, mean, sd):
+    """Within five Monte Carlo errors of 1,000 effective draws."""
+    assert np.abs((draws.mean(0) - mean) / sd).max() < 5 / np.sqrt(1000)
+    assert np.abs(draws.std(0) / sd - 1).max() < 5 / np.sqrt(2000)
+
+
+@pytest.mark.parametrize("family", tiered(SPELLINGS, slow=["smooth", "rotation"]))
+def test_spellings_of_a_series_share_their_plan_evidence_and_posterior(family):
+    y = np.sin(np.arange(400) / 9)
+    first, *others = (fitted(observed(x, 0.3), y) for x in SPELLINGS[family].values())
+    draws, [kind] = series_of(first), structure(first.plan)
+    assert "banded" in kind
+    for fit in others:
+        assert [x.split(", border")[0] for x in structure(fit.plan)] == [
+            kind.split(", border")[0]
+        ]
+        assert fit.diagnostics.verdict == first.diagnostics.verdict
+        np.testing.assert_allclose(fit.elbo, first.elbo, rtol=1e-8)
+        assert_draws_match(series_of(fit), draws.mean(0), draws.std(0))
+
+
+def kalman(y, scale):
+    """The evidence, and the smoothed means and sds of level plus season."""
+    move = np.eye(MONTHS, k=-1)
+    move[0, 0], move[1] = 1, np.r_[0, -np.ones(MONTHS - 1)]
+    noise, read = np.zeros((MONTHS, MONTHS)), 1.0 * (np.arange(MONTHS) < 2)
+    noise[0, 0], noise[1, 1] = scale**2, scale**2 / 4
+    mean, covariance, evidence, steps = np.zeros(MONTHS), np.eye(MONTHS), 0.0, []
+    for value in y:
+        mean, covariance = move @ mean, move @ covariance @ move.T + noise
+        error, variance = value - read @ mean, read @ covariance @ read + 0.25
+        gain = covariance @ read / variance
+        steps.append((mean, covariance, error, variance, gain))
+        evidence -= (np.log(2 * np.pi * variance) + error**2 / variance) / 2
+        mean, covariance = (
+            mean + gain * error,
+            covariance - variance * np.outer(gain, gain),
+        )
+    pull, information, moments = np.zeros(MONTHS), np.zeros((MONTHS, MONTHS)), []
+    for mean, covariance, error, variance, gain in reversed(steps):
+        onward = move - np.outer(move @ gain, read)
+        pull = read * error / variance + onward.T @ pull
+        information = np.outer(read, read) / variance + onward.T @ information @ onward
+        c = covariance @ read
+        moments.append((read @ mean + c @ pull, c @ read - c @ information @ c))
+    means, variances = np.transpose(moments[::-1])
+    return evidence, means, np.sqrt(variances)
+
+
+def months(n):
+    rng = np.random.default_rng(1)
+    level = np.cumsum(0.2 * rng.normal(size=n))
+    return level + np.resize(rng.normal(size=MONTHS), n) + 0.5 * rng.normal(size=n)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", SPELLINGS["season"])
+def test_two_thousand_months_agree_with_a_kalman_smoother(spelling):
+    y = months(2000)
+    fit = fitted(observed(SPELLINGS["season"][spelling], 0.2), y)
+    evidence, mean, sd = kalman(y, 0.2)
+    np.testing.assert_allclose(fit.log_evidence, evidence, rtol=1e-9)
+    assert_draws_match(series_of(fit, 1000), mean, sd)

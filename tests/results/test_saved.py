@@ -25,6 +25,8 @@ SINCE_VERSION_2 = {
     "precision.elimination",
     "precision.updated",
     "param.leaves",
+    "precision.mapped",
+    "precision.rows",
 }
 
 

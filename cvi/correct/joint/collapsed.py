@@ -75,6 +75,9 @@ def on_grid(view: View, corrector: Corrector, corrected: bool) -> Outcome | None
     space = view.collapsed()
     if space.size > grids.MAX_SIZE or view.maps.joint.labels:
         return None
+    # A recurrence would add up the errors of blending its innovations between nodes.
+    if (field := view.maps.joint.field) and field.states:
+        return None
     spacing, basis = 1.0 if space.size > 1 else 0.5, grids.axes_for(view.outer.root)
     grid = grids.Grid(space, corrector.watch, spacing, basis)
     most = min(MAX_NODES, corrector.budget / space.work)

@@ -20,6 +20,7 @@ from cvi.devices.batching import select
 from cvi.engine.update import update
 from cvi.graph.model import Values
 from cvi.linalg import PrecisionFactor, Rows
+from cvi.linalg.mapped import MappedFactor
 from cvi.linalg.rows import scatter
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
@@ -53,7 +54,9 @@ def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Probe:
     else:
         pseudo, refit = q[FIELD], field.refit(inputs, values, q[FIELD])
     found = tilt(field, inputs, values, pseudo, refit) if field.likelihoods else None
-    mean, precision, _ = refit.conditional
+    mean, precision = field.of_latents(inputs.data, values, refit.conditional)
+    if found and isinstance(precision, MappedFactor):
+        found = found._replace(shift=precision.matrix.matvec(found.shift))
     return Probe(outer, density + refit.bound, mean, precision, found)
 
 

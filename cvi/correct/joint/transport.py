@@ -9,7 +9,7 @@ from numpyro.distributions import constraints
 
 from cvi import linalg
 from cvi.blocks.block import Inputs, Q
-from cvi.blocks.conditional import FIELD
+from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.joint import Joint
 from cvi.graph.analyse.rounding import rounding_error
 from cvi.graph.model import Values
@@ -30,8 +30,14 @@ class Centre(NamedTuple):
 def centre(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Centre:
     assert joint.field
     values = joint.place(inputs, q, theta).values
-    mean, precision, predictors = joint.field.condition(inputs, values, q[FIELD])
-    return Centre(mean, precision, [a(mean) for a in predictors])
+    found = joint.field.condition(inputs, values, q[FIELD])
+    predictors = [a(found.mean) for a in found.predictors]
+    return Centre(*joint.field.of_latents(inputs.data, values, found), predictors)
+
+
+def given(field: Field, inputs: Inputs, q: Q, values: Values) -> Centre:
+    found = field.condition(inputs, values, q[FIELD])
+    return Centre(*field.of_latents(inputs.data, values, found))
 
 
 def latents(
@@ -47,7 +53,7 @@ def latents(
     values, log_jacobian = placed.values, placed.log_jacobian
     if field:
         guiding = damp(joint, inputs, q, values) if damped else values
-        gaussian = fixed or field.condition(inputs, guiding, q[FIELD])
+        gaussian = fixed or given(field, inputs, q, guiding)
         x = gaussian.mean + gaussian.precision.correlate(noise)
         values, _ = model.constrain(field.packing.unpack(x), inputs.data, values)
         log_jacobian -= gaussian.precision.log_det() / 2

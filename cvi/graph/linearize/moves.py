@@ -16,6 +16,7 @@ from cvi.graph.linearize.parts import (
     columns_of,
     densify,
     is_nearly_dense,
+    is_static,
     masked,
     permute,
     reserve,
@@ -145,6 +146,8 @@ def gather_windows(
         array = broadcast_axes(array, shape, indexed)
         window = (*map(min, sizes, array.shape), array.shape[-1])
         reserve((*indices.shape[:-1], *window))
+        if array.dtype.kind == "i" and _is_known_take(array, indices, wide, window):
+            return array.take(indices[:, 0], *numbers.start_index_map)
         return lax.gather(array, indices, wide, window, mode=mode, fill_value=fill)
 
     def keep(array: Any) -> Any:
@@ -160,6 +163,20 @@ def gather_windows(
     if mode == lax.GatherScatterMode.FILL_OR_DROP:
         return masked(part, look_up(np.ones([1] * (len(shape) + 1), bool), False))
     return part
+
+
+def _is_known_take(
+    array: Any, indices: Any, numbers: lax.GatherDimensionNumbers, window: Shape
+) -> bool:
+    """Whether NumPy can do a gather, so that the padding in its result is known."""
+    axes = numbers.start_index_map
+    if not is_static(array, indices) or len(axes) != 1 or indices.ndim != 2:
+        return False
+    others = tuple(axis for axis in range(array.ndim) if axis not in axes)
+    whole = all(window[axis] == array.shape[axis] for axis in others)
+    plain = numbers == lax.GatherDimensionNumbers(others, axes, axes)
+    inside = (indices >= 0) & (indices < array.shape[axes[0]])
+    return whole and plain and bool(inside.all())
 
 
 def read_at(part: LinearPart, size: int, positions: Any) -> LinearPart:

@@ -1,7 +1,8 @@
 """Loop fission: keep in a `scan` only what is recurrent, and vectorise the rest.
 
 A carry that does not depend on its own past is a shifted array, and a counter is a
-range. Each group of carries that depend on one another gets a scan of its own. With
+range. So is one whose entries only move along, as the last months of a season do.
+Each group of carries that depend on one another gets a scan of its own. With
 the carries of every step known, the steps are independent and `vmap` runs them.
 """
 
@@ -11,9 +12,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from cvi.graph.entries import (
+    FRESH,
+    MIXED,
+    by_step,
+    copied,
+    delayed,
+    is_computed,
+    new_entries,
+    numbered,
+)
 from cvi.graph.expression import Node, ancestry_until, derive, evaluate, splice
 from cvi.graph.primitives import nested, scan_layout
 from cvi.graph.read.branches import split_cond
@@ -76,6 +88,7 @@ class Loop:
                     self.stacks |= self.lookups(group[0])
             else:
                 stacks = self.recur(group)
+                self.stacks |= self.held(updated, stacks)
             for carry, node, stack in zip(group, updated, stacks, strict=True):
                 before, final[carry] = self.extend(
                     self.shift, self.initial[carry], stack
@@ -128,6 +141,9 @@ class Loop:
         fixed = [x for x in read if not self.varies(x)]
         sliced = [x for x in read if self.varies(x) and x.unknowns.isdisjoint(own)]
 
+        alike = len({carry.aval.dtype for carry in group}) == 1
+        sources = copied(updated, group) if alike else np.array([MIXED])
+
         def run(constants: list, initial: list, stacks: list) -> list:
             def step(carries: list, slices: list) -> tuple[list, list]:
                 values = zip(
@@ -136,10 +152,36 @@ class Loop:
                 results = evaluate(updated, dict(values))
                 return results, results
 
-            return lax.scan(step, initial, stacks, self.length, self.reverse)[1]
+            if MIXED in sources or FRESH not in sources:
+                return lax.scan(step, initial, stacks, self.length, self.reverse)[1]
+            # The carries are a window on the past, and no entry needs a loop.
+            ordered = flip if self.reverse else jnp.asarray
+            each = jax.vmap(step, (None, 0), axis_size=self.length)
+            new = new_entries(
+                sources, each(jax.tree.map(jnp.zeros_like, initial), stacks)[1]
+            )
+            return list(map(ordered, delayed(sources, initial, ordered(new))))
 
         initial = [self.initial[carry] for carry in group]
         return self.extend(run, fixed, initial, self.stack(sliced))
+
+    def held(self, updated: list[Node], stacks: list[Node]) -> dict[Node, Node]:
+        """Find the results that the carries hold copies of, which need no repeating."""
+        moves = ancestry_until(updated, lambda x: not self.varies(x) or is_computed(x))
+        inputs = dict.fromkeys(x for equation in moves for x in equation.inputs)
+        results = [x for x in inputs if is_computed(x) and x not in self.stacks]
+        results, found = [x for x in results if self.varies(x) and x.size], {}
+        if not results or len({x.aval.dtype for x in updated}) > 1:
+            return {}
+        entries, places = np.unique(copied(updated, results), return_index=True)
+        for node, own in numbered(results).items():
+            if np.isin(own, entries).all():
+                at = places[np.searchsorted(entries, own.ravel())]
+                found[node] = derive(
+                    lambda x, at=at, node=node: by_step(at, x).reshape(-1, *node.shape),
+                    stacks,
+                )
+        return found
 
     def increment(self, carry: Node) -> Node | None:
         """Find what is added at each step to an integer counter."""

@@ -31,10 +31,19 @@ def of_random_walk(d: Any, value: Array) -> Terms:
     return {"residual": steps, "precision": jnp.asarray(d.scale)[..., None] ** -2.0}
 
 
+def whitening(d: Any) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(d.scale_tril.shape[-1]), d.scale_tril.shape)
+    return solve_triangular(d.scale_tril, identity, lower=True)
+
+
 def of_multivariate_normal(d: Any, value: Array) -> Terms:
-    identity = jnp.broadcast_to(jnp.eye(value.shape[-1]), d.scale_tril.shape)
-    whitening = solve_triangular(d.scale_tril, identity, lower=True)
-    residual = jnp.einsum("...ij,...j->...i", whitening, value - d.loc)
+    residual = jnp.einsum("...ij,...j->...i", whitening(d), value - d.loc)
+    return {"residual": residual, "precision": 1.0}
+
+
+def of_state_space(d: Any, value: Array) -> Terms:
+    steps = d.transforms[-1].inv(value)
+    residual = jnp.einsum("...ij,...tj->...ti", whitening(d), steps)
     return {"residual": residual, "precision": 1.0}
 
 
@@ -79,6 +88,7 @@ TERMS: dict[type, Callable[[Any, Array], Terms]] = {
     dist.LogNormal: of_log_normal,
     dist.ZeroSumNormal: of_zero_sum_normal,
     dist.GaussianRandomWalk: of_random_walk,
+    dist.GaussianStateSpace: of_state_space,
     dist.MultivariateNormal: with_matrix,
     dist.LowRankMultivariateNormal: of_multivariate_normal,
     dist.CAR: of_conditional_autoregression,

@@ -56,7 +56,7 @@ BODIES = {
     "pair": (lambda a, xs, c, x: ((c[1] * a, c[0] + x), c[0]), (0.5, 2.0), 1),
     "swap": (lambda a, xs, c, x: (c[::-1], c[0] * x), (0.5, 2.0), 1),
     "cascade": (lambda a, xs, c, x: ((c[0] + c[1], c[1] * x), c[0]), (0.5, 2.0), 2),
-    "window": (lambda a, xs, c, x: (jnp.append(c[1:], x), a * c.sum()), np.ones(2), 1),
+    "window": (lambda a, xs, c, x: (jnp.append(c[1:], x), a * c.sum()), np.ones(2), 0),
     "nested": (nested, 0.5, 0),
     "keys": (noisy, np.array([0, 1], np.uint32), 1),
     "guarded": (guarded, 0.5, 0),

@@ -115,6 +115,11 @@ def band(y):
     numpyro.sample("y", dist.Normal(level), obs=y)
 
 
+def summed(y):
+    steps = numpyro.sample("steps", dist.Normal().expand(y.shape))
+    numpyro.sample("y", dist.Normal(jnp.cumsum(steps)), obs=y)
+
+
 def dual(x, y):
     w = numpyro.sample("w", dist.Normal().expand(x.shape[1:]))
     numpyro.sample("y", dist.Normal(x @ w), obs=y)
@@ -197,6 +202,7 @@ CASES = {
     "dense": Case(dense, (pd.DataFrame({"x": [1.0, 2, 3], "y": [2.0, 3, 7]}),)),
     "blocks": Case(blocks, (wave(200),)),
     "band": Case(band, (wave(300),)),
+    "summed": Case(summed, (wave(60),)),
     "dual": Case(dual, (wave(2, 100), wave(2))),
     "params": Case(params, (wave(8),)),
     "counts": Case(counts, (np.arange(6) % 2, np.array([9, 2, 12, 1, 8, 3]))),
