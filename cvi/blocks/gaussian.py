@@ -27,6 +27,10 @@ SPREADS = (0.2, 2.0, 2.0, 2.0, 4.0, 2.0, 6.0, 2.0)  # Of the means of successive
 WALL = 10.0  # The nats by which a draw without a density trails the worst other draw.
 
 
+def scattered(size: int, rng: np.random.Generator, attempt: int) -> np.ndarray:
+    return rng.uniform(-1, 1, size) * SPREADS[attempt % len(SPREADS)]
+
+
 class Gaussian(NamedTuple):
     mean: Any
     root: Any  # L, any square root of the covariance.
@@ -39,6 +43,12 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Array:
         return self.log_det + self.mean.size * np.log(2 * np.pi * np.e).item() / 2
+
+    def separation(self, other: "Gaussian") -> Array:
+        """In the narrower one's sds, so that a spike differs from a slab around it."""
+        xp = self.mean.__array_namespace__()  # On the host or in a trace.
+        a, b = (xp.linalg.norm(g.root, axis=1) for g in (self, other))
+        return xp.max(xp.hypot(self.mean - other.mean, (a - b) / 2) / xp.minimum(a, b))
 
 
 class Frames(NamedTuple):
@@ -84,8 +94,7 @@ class GaussianBlock(Block):
         return 0.01 + 0.002 * self.size
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
-        mean = rng.uniform(-1, 1, self.size) * SPREADS[attempt % len(SPREADS)]
-        return Gaussian.around(mean, FIRST_SCALE)
+        return Gaussian.around(scattered(self.size, rng, attempt), FIRST_SCALE)
 
     def noise(self, key: Array, averaging: Array) -> Frames:
         """Antithetic draws along random orthogonal axes.
@@ -154,7 +163,4 @@ class GaussianBlock(Block):
         return (spread - self.size) / 2 + other.log_det - held.log_det
 
     def separation(self, held: Gaussian, other: Gaussian) -> float:
-        """In the narrower one's sds, so that a spike differs from a slab around it."""
-        sds = np.sort([np.linalg.norm(g.root, axis=1) for g in (held, other)], axis=0)
-        gaps = np.hypot(np.subtract(held.mean, other.mean), (sds[1] - sds[0]) / 2)
-        return float(np.max(gaps / sds[0]))
+        return float(held.separation(other))

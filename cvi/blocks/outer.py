@@ -13,12 +13,33 @@ from jax import Array
 
 from cvi.blocks.block import Draw, Inputs, Q
 from cvi.blocks.family import FamilyBlock, Integrand, Parameters
-from cvi.blocks.gaussian import SPREADS, Gaussian, GaussianBlock
+from cvi.blocks.gaussian import FIRST_SCALE, SPREADS, Gaussian, GaussianBlock, scattered
 from cvi.blocks.joint import OUTER, Joint
-from cvi.graph.model import Values
+from cvi.graph.model import Data, Values
 from cvi.messages.expected import Expected
 
 DENSE = ""  # The name of the dense part among the draws of latents, which none has.
+
+
+def starting_point(
+    joint: Joint, data: Data, rng: np.random.Generator, attempt: int
+) -> np.ndarray:
+    """Start about the priors' centres or, now and then, out in their flanks.
+
+    A hierarchy's effects start near their parents, wherever those have strayed.
+    """
+    offsets = scattered(joint.dense.size, rng, attempt)
+    spread, sign = SPREADS[attempt % len(SPREADS)], {3: 1, 5: -1}.get(attempt)
+
+    def stray(scale: np.ndarray) -> np.ndarray:
+        if attempt < 3 or attempt % 2 == 0:
+            return np.minimum(scale, 1) * spread * rng.uniform(-1, 1, scale.shape)
+        signs = sign or rng.choice([-1, 1], scale.shape)
+        return scale * signs * rng.uniform(0.4, 1.2, scale.shape)
+
+    frame = joint.frame(joint.dense, data, stray)
+    jitter = np.where(frame.nested, SPREADS[0] / spread, frame.scale == 0)
+    return frame.loc + jitter * offsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,22 +58,8 @@ class OuterBlock(GaussianBlock):
         return tuple(block.name for block in self.joint.members)
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
-        """Start about the priors' centres or, now and then, out in their flanks.
-
-        A hierarchy's effects start near their parents, wherever those have strayed.
-        """
-        gaussian, joint = super().start(inputs, rng, attempt), self.joint
-        spread, sign = SPREADS[attempt % len(SPREADS)], {3: 1, 5: -1}.get(attempt)
-
-        def stray(scale: np.ndarray) -> np.ndarray:
-            if attempt < 3 or attempt % 2 == 0:
-                return np.minimum(scale, 1) * spread * rng.uniform(-1, 1, scale.shape)
-            signs = sign or rng.choice([-1, 1], scale.shape)
-            return scale * signs * rng.uniform(0.4, 1.2, scale.shape)
-
-        frame = joint.frame(joint.dense, inputs.data, stray)
-        jitter = np.where(frame.nested, SPREADS[0] / spread, frame.scale == 0)
-        return gaussian._replace(mean=frame.loc + jitter * gaussian.mean)
+        mean = starting_point(self.joint, inputs.data, rng, attempt)
+        return Gaussian.around(mean, FIRST_SCALE)
 
     def others(self, q: Q, key: Array, pairs: int) -> Values:
         return self.joint.member_draws(q, key, pairs)

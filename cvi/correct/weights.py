@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import gammaln, logsumexp, ndtri, softmax
+from scipy.special import gammaln, ndtri, softmax
 
 from cvi.correct.space import Points, Space, Watch, join_draws, log_normal
 
@@ -32,7 +32,7 @@ class Weights:
 
     @cached_property
     def log_mean(self) -> float:
-        return float(logsumexp(self.logs) - np.log(len(self.logs)))
+        return float(np.logaddexp.reduce(self.logs) - np.log(len(self.logs)))
 
     @property
     def log_mean_error(self) -> float:

@@ -13,6 +13,7 @@ from cvi.engine.control import State
 from cvi.engine.step import Engine, Info, Pass
 
 CLEARLY_WORSE = 10.0  # Nats behind the best start: a 22,000th of its mass.
+TIE = 0.5  # Nats between two starts that are equally high, but for their noise.
 APART = 3.0  # Sds between two optima that are not the same one.
 ROUNDS = 3  # Of starts, which may go to confirming the best whatever they cost.
 MAX_ATTEMPTS = 24  # Starting points to try for one that has a finite gradient.
@@ -51,7 +52,7 @@ class Search:
 
     def tie(self, a: Climb, b: Climb) -> bool:
         """Whether two starts are equally high, as they are if only labels differ."""
-        return abs(a.elbo - b.elbo) < 0.5 + 2 * (a.noise + b.noise)
+        return abs(a.elbo - b.elbo) < TIE + 2 * (a.noise + b.noise)
 
     def agree(self, a: Climb, b: Climb) -> bool:
         return self.tie(a, b) and not self.apart(a, b)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -30,6 +31,7 @@ from cvi.correct.verdict import Course, Modes, judge
 from cvi.devices.sharded import fetch
 from cvi.engine.search import Search
 from cvi.graph.check.audit import Audit
+from cvi.graph.model import Model
 from cvi.infer.program import Program
 from cvi.infer.resume import flatten
 from cvi.plan.choose import Plan
@@ -39,6 +41,39 @@ from cvi.posterior.posterior import Posterior
 from cvi.results.fit import Fit, History, Source
 
 MOST_DRAWS = 4096  # Of a fit that was interrupted; as many as weights begin with.
+
+
+class Appraisal(NamedTuple):
+    outcome: Outcome | None
+    course: Course
+    reports: list[Report]
+    modes: Modes
+
+
+def appraise(
+    plan: Plan, search: Search, corrector: Corrector, view: View, correct: bool
+) -> Appraisal:
+    """Correct the q in `view` or, if that is not wanted, only test it."""
+    joint, best, reports = plan.joint, search.best, []
+    rising, improper = search.is_rising(best), find_improper(plan, view)
+    outcome, groups = None, ()
+    if plan.factorised and not plan.factorised.exact:
+        reports.append(assess(plan.factorised, view.inputs, fetch(view.q), corrector))
+    if joint.sites:
+        if not (joint.outer.size or (joint.field and joint.field.likelihoods)):
+            outcome = solved(view)
+        elif correct and not (improper or rising or best.misled):
+            outcome = correct_joint(view, corrector)
+        else:
+            outcome = leave_joint(view, corrector)
+        groups, report = survey_groups(view, outcome, search.rng)
+        reports.append(report)
+    # Draws that the correction vouches for do not need a q that has converged.
+    vouched = not plan.factorised and reports[-1].method in ("weights", "moves")
+    settled = best.converged or vouched
+    course = Course(search.one_step, rising, settled, False, best.misled, improper)
+    modes = survey_starts(plan, search, corrector, view, outcome)
+    return Appraisal(outcome, course, reports, modes._replace(groups=groups))
 
 
 @dataclass(frozen=True)
@@ -53,30 +88,8 @@ class Ending:
     corrector: Corrector
 
     def conclude(self, view: View, correct: bool) -> Fit:
-        """Correct the q in `view` or, if that is not wanted, only test it."""
-        plan, search, corrector = self.program.plan, self.search, self.corrector
-        joint, best, reports = plan.joint, search.best, []
-        rising, improper = search.is_rising(best), find_improper(plan, view)
-        outcome, groups = None, ()
-        if plan.factorised and not plan.factorised.exact:
-            reports.append(
-                assess(plan.factorised, view.inputs, fetch(view.q), corrector)
-            )
-        if joint.sites:
-            if not (joint.outer.size or (joint.field and joint.field.likelihoods)):
-                outcome = solved(view)
-            elif correct and not (improper or rising or best.misled):
-                outcome = correct_joint(view, corrector)
-            else:
-                outcome = leave_joint(view, corrector)
-            groups, report = survey_groups(view, outcome, search.rng)
-            reports.append(report)
-        # Draws that the correction vouches for do not need a q that has converged.
-        vouched = not plan.factorised and reports[-1].method in ("weights", "moves")
-        settled = best.converged or vouched
-        course = Course(search.one_step, rising, settled, False, best.misled, improper)
-        modes = survey_starts(plan, search, corrector, view, outcome)
-        return self.fit(view, outcome, course, reports, modes._replace(groups=groups))
+        found = appraise(self.program.plan, self.search, self.corrector, view, correct)
+        return self.fit(view, *found)
 
     def cut_short(self, seconds: float) -> Fit:
         """Give q as it stands, with the draws that so many seconds allow."""
@@ -120,7 +133,7 @@ class Ending:
         shares = dict(zip(names, best.settled_shares, strict=True))
         if outcome and outcome.elbo is not None:
             shares = with_total(shares, plan.joint_blocks, outcome.elbo)
-        unknown = course.interrupted or course.improper or has_flat_prior(plan)
+        unknown = course.interrupted or course.improper or has_flat_prior(plan.model)
         return Fit(
             posterior,
             float(sum(shares.values())),
@@ -149,9 +162,9 @@ def some_draws(view: View, rng: np.random.Generator, deadline: float) -> Outcome
     return Outcome(part, Report(joint.sites, "test"), None)
 
 
-def has_flat_prior(plan: Plan) -> bool:
+def has_flat_prior(model: Model) -> bool:
     """Whether a latent's prior is improper or masked, so that it has no constant."""
-    priors = (plan.model.factors[name] for name in plan.model.latents)
+    priors = (model.factors[name] for name in model.latents)
     return any(f.kind is ImproperUniform or not f.parameters for f in priors)
 
 

@@ -19,6 +19,7 @@ from cvi.graph.check.diagnose import diagnose
 from cvi.graph.check.screen import screen
 from cvi.graph.read.arguments import Arguments, ModelFunction
 from cvi.graph.read.batches import refuse_escapes, subsampled_plates
+from cvi.infer.apart import Apart, NoStart, Settings, fit_apart
 from cvi.infer.conclude import Ending
 from cvi.infer.fitting import fit_q, make_search
 from cvi.infer.interrupts import Interrupts
@@ -26,12 +27,14 @@ from cvi.infer.mesh import MakeSource, read_on_mesh
 from cvi.infer.progress import Progress
 from cvi.infer.resume import restore
 from cvi.infer.route import Route, choose_route, read_whole, refuse_stream
+from cvi.plan.apart import find_parts
 from cvi.plan.choose import Choices, Groups
 from cvi.plan.forms import Families
 from cvi.plan.table import Table
 from cvi.posterior.posterior import generator
 from cvi.results.fit import Fit, Source
 
+Router = Callable[[Choices], Route | Apart]
 LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.
 
 
@@ -106,7 +109,7 @@ class CVI:
 
     def _read(
         self, arguments: Arguments, rng: np.random.Generator
-    ) -> tuple[Callable[[Choices], Route], MakeSource]:
+    ) -> tuple[Router, MakeSource]:
         model = self.model
         if self.mesh is None:
             return router(model, arguments), partial(Source, model, arguments)
@@ -123,12 +126,14 @@ class CVI:
 
     def _fit(
         self,
-        route: Route,
+        route: Route | Apart,
         source: MakeSource,
         rng: np.random.Generator,
         progress: Progress,
     ) -> Fit | None:
         """None if the model has a density, but no start of its field has an ELBO."""
+        if isinstance(route, Apart):
+            return self._fit_apart(route, source, rng, progress)
         reading, program, inputs, _, notes = route
         plan, interrupts = program.plan, progress.interrupts
         search = make_search(route, rng, self.max_steps, float(self.step_size or 1))
@@ -155,6 +160,24 @@ class CVI:
             return None
         raise ValueError(fault or NO_START.format(list(plan.model.latents)))
 
+    def _fit_apart(
+        self,
+        route: Apart,
+        source: MakeSource,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> Fit:
+        whole, data = route.parts.whole, route.reading.data
+        resume = self.init._resume if self.init else {}
+        steps = self.max_steps, float(self.step_size or 1), self.num_starts
+        settings = Settings(*steps, self.correct, self.effective_draws, resume)
+        try:
+            return fit_apart(route, settings, source(whole, data), rng, progress)
+        except NoStart as part:
+            fault = diagnose(whole, data, rng)[0]
+            fault = fault or NO_START.format(list(whole.latents))
+            raise ValueError(f"{fault} It first shows in {part}.") from None
+
 
 NO_START = (
     "No start gave {} a finite ELBO and gradient. Check that the priors are proper, "
@@ -166,16 +189,25 @@ NO_START = (
 def explain(model: ModelFunction, *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
     with working():
-        _, program, inputs, _, notes = router(model, (args, kwargs))(Choices())
+        route = router(model, (args, kwargs))(Choices())
+        if isinstance(route, Apart):
+            return route.parts.table
+        _, program, inputs, _, notes = route
         return program.plan.table(inputs) + Table((), (), notes)
 
 
-def router(model: ModelFunction, arguments: Arguments) -> Callable[[Choices], Route]:
+def router(model: ModelFunction, arguments: Arguments) -> Router:
     """Read a model once, to be planned with a field or without."""
     plates, whole = read_whole(model, arguments)
     if not whole:
         raise refuse_stream(plates[0])
-    return partial(choose_route, model, arguments, whole, plates)
+
+    def route(choices: Choices) -> Route | Apart:
+        if not (plates or choices.named) and (parts := find_parts(whole.build())):
+            return Apart(whole, parts)
+        return choose_route(model, arguments, whole, plates, choices)
+
+    return route
 
 
 def family_names(families: Families | None) -> list[tuple[str, str]]:

@@ -71,19 +71,23 @@ def fit_q(
     check: Callable[[], object],
 ) -> View | None:
     """The best q, or None if no start has an ELBO; `adjust` may replace the first."""
-    plan, joint = program.plan, program.plan.joint
+    plan = program.plan
     try:
         warm_up(program, search, audit)
         check()
         least, most = count_starts(plan, starts)
-        blind = joint.outer.size and not plan.bounded
+        blind = plan.joint.outer.size and not plan.bounded
         search.run(least, most, adjust, BLIND_ROUNDS * least if blind else 0)
     except (NotImplementedError, TypeError, ValueError) as error:
         refuse_underivable(plan.model, search.inputs.data, error)
         raise
-    if not search.climbs:
-        return None
-    scout(search, plan, View(program.maps, search.inputs, search.best.state.q))
+    return refine(program, search) if search.climbs else None
+
+
+def refine(program: Program, search: Search, share: float = 1.0) -> View:
+    """Scan for a higher optimum, with this share of a fit's effort, and recentre."""
+    plan, joint = program.plan, program.plan.joint
+    scout(search, plan, View(program.maps, search.inputs, search.best.state.q), share)
     view = View(program.maps, search.inputs, search.best.state.q)
     if not (joint.effects and search.best.converged):
         return view

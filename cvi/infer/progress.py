@@ -23,6 +23,10 @@ class Progress:
         self.interrupts.patient = True
         self.show(f"start {start + 1}, ELBO {climb.elbos[-1]:.6g}", 1)
 
+    def parts(self, stage: str, share: float) -> None:
+        self.interrupts.patient = True
+        self.show(f"{share:.0%} of the parts {stage}", 1)
+
     def watch(self, stage: str, spent: float) -> None:
         """`spent` is a share of the correction's budget."""
         self.show(f"correcting by {stage}, {spent:.1%} of the budget", 0)

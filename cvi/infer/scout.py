@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-from scipy.special import logsumexp
 
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import Joint
@@ -21,14 +20,16 @@ FAR = 6.0  # Sds from an optimum, beyond those of a typical draw.
 FIRST_SCALES = 1e-3, 1e-7  # Small, so that a peak is not blurred away; less if higher.
 
 
-def scout(search: Search, plan: Plan, view: View) -> None:
+def scout(search: Search, plan: Plan, view: View, share: float) -> None:
     """Add starts at the highest of some points that lie far from every optimum."""
     joint, size, rng = plan.joint, plan.joint.outer.size, search.rng
     if not (size and plan.bounded and search.has_ended(search.best)):
         return
     if plan.tame and is_large(view):
         return
-    count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
+    space = first_space(view)
+    count = int(np.clip(SCOUT_WORK / space.work, *SCOUTED))
+    count = min(count, max(int(share * SCOUT_WORK / space.work), space.batch))
     gaussian, frame = view.outer, joint.frame(joint.outer, search.inputs.data)
     theta = landmarks(joint, gaussian.mean, frame)[: count // 2 + 1]
     wide, log_volume = far_and_wide(frame, count - len(theta), rng)
@@ -46,7 +47,7 @@ def scout(search: Search, plan: Plan, view: View) -> None:
         # A q that is blurred over a higher peak does not account for it.
         lower = ~(found > top + CLEARLY_WORSE / 2)
         for climb in search.climbs:
-            if climb.elbo > search.best.elbo - CLEARLY_WORSE:
+            if not climb.joined and climb.elbo > search.best.elbo - CLEARLY_WORSE:
                 other = View(view.maps, view.inputs, climb.state.q)
                 score[lower & is_near(other.outer, theta)] = -np.inf
         hopeful = np.argsort(-score)[: np.sum(score > -CLEARLY_WORSE / 2)]
@@ -84,7 +85,8 @@ def far_and_wide(
     theta = locs[part] + scales[part] * rng.standard_normal((n, len(loc)))
     white = (theta[:, None] - locs) / scales
     densities = -np.sum(white**2 / 2 + np.log(scales * np.sqrt(2 * np.pi)), axis=2)
-    return theta, -logsumexp(densities, axis=1) - np.log(max(n, 1) / len(locs))
+    mixed = np.logaddexp.reduce(densities, axis=1)
+    return theta, -mixed - np.log(max(n, 1) / len(locs))
 
 
 def is_near(gaussian: Gaussian, theta: np.ndarray) -> np.ndarray:

@@ -33,12 +33,17 @@ GRADIENT = 3  # The work of a gradient, in evaluations.
 FEW, MANY = 0.01, 10  # Calls of a program, relative to those of the step.
 
 
+def to_device(tree: Tree) -> Tree:
+    return jax.device_put(tree, may_alias=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Maps:
     """Each takes the inputs and q first, and is compiled when it is first needed."""
 
     joint: Joint
     compile: Callable[..., Any] = jit
+    put: Callable[[Tree], Tree] = to_device
     gradients: dict = field(default_factory=dict)
 
     @cached_property
@@ -171,7 +176,7 @@ class View:
         """On the device, since chains make thousands of calls."""
         if any(map(is_sharded, self.inputs.data)):
             return self.inputs, self.q
-        return jax.device_put((self.inputs, self.q), may_alias=True)
+        return self.maps.put((self.inputs, self.q))
 
     @cached_property
     def centre(self) -> Centre:

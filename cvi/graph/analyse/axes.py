@@ -68,6 +68,8 @@ def carried(eqn: JaxprEqn, operand: int, axis: int) -> int:
             return output.index(label) if label in output else MIXED
         case "gather":
             return through_gather(eqn, operand, axis)
+        case "scatter" | "scatter-add" if operand != 1:
+            return through_scatter(eqn, operand, axis)
     return MIXED
 
 
@@ -100,6 +102,19 @@ def through_gather(eqn: JaxprEqn, operand: int, axis: int) -> int:
     return numbers.offset_dims[axis - sum(a < axis for a in dropped)]
 
 
+def through_scatter(eqn: JaxprEqn, operand: int, axis: int) -> int:
+    """Only along a window that spans its axis, as in `x.at[:, i].set(y)`."""
+    numbers = eqn.params["dimension_numbers"]
+    target, _, updates = map(shape_of, eqn.invars)
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    kept = [a for a in range(len(target)) if a not in dropped]
+    for own, window in zip(kept, numbers.update_window_dims, strict=True):
+        moved = own in numbers.scatter_dims_to_operand_dims
+        if axis == (window if operand else own) and not moved:
+            return own if target[own] == updates[window] else MIXED
+    return MIXED
+
+
 def follow(source: Node, axis: int, targets: Sequence[Node]) -> list[int | None]:
     """Find the axis of each target whose position i depends on `source` at i alone.
 
@@ -130,10 +145,11 @@ def land(eqn: JaxprEqn, axes: list[int | None]) -> list[int | None]:
 
 def through_scan(eqn: JaxprEqn, axes: list[int | None]) -> list[int | None]:
     """Follow a loop that works on all positions at once, as a polynomial's does."""
-    sliced = axes[sum(scan_layout(eqn.params)) :]
-    if any(axis is not ABSENT for axis in sliced):
+    end = sum(scan_layout(eqn.params))
+    if 0 in axes[end:] or MIXED in axes[end:]:
         return [MIXED] * len(eqn.outvars)
-    carries, outputs = propagate_scan(eqn, axes, land, ABSENT, agreed)
+    sliced = [axis if axis is ABSENT else axis - 1 for axis in axes[end:]]
+    carries, outputs = propagate_scan(eqn, axes[:end] + sliced, land, ABSENT, agreed)
     return carries + [axis if axis in (ABSENT, MIXED) else axis + 1 for axis in outputs]
 
 

@@ -1,0 +1,327 @@
+"""Fit, correct and judge independent parts apart, through the programs of one."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from cvi.blocks.block import Inputs, Q
+from cvi.blocks.gaussian import Gaussian
+from cvi.blocks.joint import OUTER
+from cvi.correct.apart import (
+    Findings,
+    PartCorrector,
+    in_whole,
+    judge_parts,
+    resampled,
+)
+from cvi.correct.error import Report
+from cvi.correct.examine import examine
+from cvi.correct.joint.maps import MAX_BATCH, Maps, View
+from cvi.correct.joint.whole import first_calls
+from cvi.correct.verdict import Course, Modes
+from cvi.devices.compile import jit, precompile
+from cvi.engine.abreast import Abreast, PartSearch, stack, strides, take
+from cvi.engine.climb import Climb
+from cvi.engine.step import Engine
+from cvi.graph.check.audit import Audit
+from cvi.graph.check.diagnose import refuse_underivable
+from cvi.graph.host import compute
+from cvi.graph.model import Model, per_model
+from cvi.graph.read.reader import Reading
+from cvi.infer.conclude import appraise, has_flat_prior
+from cvi.infer.fitting import count_starts, refine
+from cvi.infer.program import Program
+from cvi.infer.progress import Progress
+from cvi.infer.resume import flatten, restore
+from cvi.plan.apart import Index, Parts
+from cvi.plan.choose import constant_factors
+from cvi.plan.field import is_linear
+from cvi.posterior.part import Draws
+from cvi.posterior.particles import DrawnField, Particles
+from cvi.posterior.posterior import Posterior
+from cvi.results.fit import Fit, History, Source
+
+# A call has as many slots as make it this much work for each draw, or else so many.
+CALL_WORK, MAX_WIDTH = 1e6, 32
+MAX_THREADS = 4  # More would wait for Python's lock.
+T = TypeVar("T")
+
+
+class Apart(NamedTuple):
+    """The route of a model that is all independent parts."""
+
+    reading: Reading
+    parts: Parts
+
+
+class Settings(NamedTuple):
+    """As in `CVI`."""
+
+    max_steps: int
+    step_size: float
+    num_starts: int | None
+    correct: bool
+    effective_draws: int | None
+    resume: Mapping[str, np.ndarray]  # Each array has a row for each part.
+
+
+class NoStart(Exception):
+    """Names a part that has no ELBO at any start."""
+
+
+@per_model
+def program_of(_: Model, parts: Parts) -> Program:
+    """Its code is worth optimising if that of all parts together would be."""
+
+    def compile(function: Callable, work: float) -> Callable:
+        return jit(function, work * parts.count)
+
+    plan, engine = parts.plan, Engine.on_all_rows(parts.plan.blocks)
+    # A compiled identity places small arrays many times faster than `device_put`.
+    maps = Maps(plan.joint, compile, jit(lambda tree: tree, 0))
+    return Program(plan, engine, compile(partial(strides, engine), plan.work), maps)
+
+
+@dataclass
+class Job:
+    """The course of one part, which has its own random numbers."""
+
+    index: Index
+    search: PartSearch
+    corrector: PartCorrector
+    starts: Sequence[Gaussian]
+    findings: Findings | None = None
+    elbo: float = -np.inf
+
+    @property
+    def q(self) -> Q:
+        """As the search left it or, before that, where it would begin."""
+        return (
+            self.search.best.state.q if self.search.climbs else {OUTER: self.starts[0]}
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    parts: Parts
+    program: Program
+    settings: Settings
+    draws: Draws  # Of the whole, into which each part writes its own.
+
+    def search(self, jobs: Sequence[Job]) -> None:
+        """Run the starts that every part takes, side by side."""
+        first, inputs = jobs[0].search, [job.search.inputs for job in jobs]
+        starts = stack([job.starts for job in jobs])
+        found = first.abreast.search(inputs, starts, first.max_steps, first.rng)
+        for job, climbs in zip(jobs, found, strict=True):
+            job.search.adopt(climbs)
+            if job.search.climbs:
+                job.elbo = job.search.best.elbo
+
+    def finish(self, job: Job) -> None:
+        """Go on as with any small model: further starts, the scan, the correction."""
+        program, search, settings = self.program, job.search, self.settings
+        least, most = count_starts(program.plan, settings.num_starts)
+        count = len(search.climbs)
+        if count < least or (count < most and not search.confirmed()):
+            search.run(least, most, lambda q: q)
+        if not search.climbs:
+            raise NoStart(self.parts.name(job.index))
+        view = refine(program, search, 1 / self.parts.count)
+        outcome, course, (report,), modes = appraise(
+            program.plan, search, job.corrector, view, settings.correct
+        )
+        assert outcome and isinstance(outcome.part, Particles)
+        count = self.store(job, outcome.part)
+        report = resampled(report, outcome.part.weights, count)
+        job.findings = Findings(
+            course, [in_whole(self.parts, job.index, report)], modes
+        )
+        job.elbo = search.best.elbo if outcome.elbo is None else outcome.elbo
+
+    def cut_short(self, job: Job) -> None:
+        """Give one batch of draws of q as it stands."""
+        search = job.search
+        view = View(self.program.maps, search.inputs, job.q)
+        noise = search.rng.standard_normal((MAX_BATCH, len(view.outer.mean)))
+        self.store(
+            job, Particles(np.full(MAX_BATCH, 1 / MAX_BATCH), view.outer_values(noise))
+        )
+        settled = bool(search.climbs) and search.best.converged
+        job.findings = Findings(Course(False, False, settled, True), [], Modes())
+
+    def store(self, job: Job, part: Particles) -> int:
+        """Resample a part in an order of its own, so that parts are independent."""
+        count = len(next(iter(self.draws.values())))
+        for site, x in part.sample(job.search.rng, count).items():
+            self.draws[site][:, *self.parts.place(site, job.index)] = x
+        return count
+
+
+def fit_apart(
+    route: Apart,
+    settings: Settings,
+    source: Source,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Fit:
+    (reading, parts), interrupts = route, progress.interrupts
+    program, audit = program_of(parts.whole, parts), Audit(reading, parts.whole)
+    attempts = range(count_starts(program.plan, settings.num_starts)[0])
+    starts = [parts.starts(reading.data, rng, attempt) for attempt in attempts]
+    starts[0] = restore(settings.resume, {OUTER: starts[0]})[OUTER]
+    jobs = make_jobs(route, program, settings, starts, rng, interrupts.check)
+    nodes = parts.whole.unknowns
+    count = jobs[0].corrector.stored_draws(sum(x.size for x in nodes.values()))
+    draws = {site: np.empty((count, *x.shape)) for site, x in nodes.items()}
+    run, width = Run(parts, program, settings, draws), jobs[0].search.abreast.width
+    groups = [jobs[start : start + width] for start in range(0, len(jobs), width)]
+    try:
+        warm_up(program, jobs[0], audit)
+        on_threads(run.search, groups, partial(progress.parts, "fitted"))
+        on_threads(run.finish, jobs, partial(progress.parts, "judged"))
+    except KeyboardInterrupt:
+        if not any(job.search.climbs for job in jobs):
+            raise
+        for job in filter(lambda job: not job.findings, jobs):
+            run.cut_short(job)
+    return collect(run, jobs, audit, source, rng)
+
+
+def make_jobs(
+    route: Apart,
+    program: Program,
+    settings: Settings,
+    starts: Sequence[Gaussian],
+    rng: np.random.Generator,
+    check: Callable[[], object],
+) -> list[Job]:
+    (reading, parts), plan, jobs = route, program.plan, []
+    datas = list(parts.data(reading.data))
+    shared = [
+        x if all(x is y for y in rest) else None
+        for x, *rest in zip(*datas, strict=True)
+    ]
+    width = int(np.clip(CALL_WORK / plan.work, 1, min(MAX_WIDTH, parts.count)))
+    abreast = Abreast(
+        program.engine, program.one_pass, width, shared, settings.step_size
+    )
+    own = zip(parts.indices, datas, rng.spawn(parts.count), strict=True)
+
+    def heed(*_: object) -> None:
+        check()
+
+    for row, (index, data, rng) in enumerate(own):
+        inputs = Inputs(data, plan.centring(data))
+        steps = settings.max_steps, settings.step_size, False
+        search = PartSearch(
+            plan.blocks,
+            program.engine,
+            program.one_pass,
+            inputs,
+            rng,
+            *steps,
+            heed,
+            abreast=abreast,
+        )
+        corrector = PartCorrector(
+            plan.joint.sites,
+            settings.effective_draws,
+            rng,
+            heed,
+            count=parts.count,
+            work=plan.work,
+        )
+        jobs.append(Job(index, search, corrector, take(starts, row)))
+    return jobs
+
+
+def warm_up(program: Program, job: Job, audit: Audit) -> None:
+    """Before a program's first run, compile its parts side by side."""
+    if program.warm:
+        return
+    search = replace(job.search, rng=np.random.default_rng(0))
+    slot = search.slot(search.engine.begin(job.q), 1)
+    first = program.one_pass, next(search.abreast.calls(slot))
+    maps = first_calls(View(program.maps, search.inputs, job.q))
+    try:
+        precompile(first, *maps, (audit.program, audit.arguments()))
+    except (NotImplementedError, TypeError, ValueError) as error:
+        refuse_underivable(audit.model, audit.reading.data, error)
+        raise
+    program.warm = True
+
+
+def on_threads(work: Callable[[T], None], tasks: Sequence[T], show: Callable) -> None:
+    """Some threads compute densities while another does a part's book-keeping."""
+    device = jax.default_device.value
+
+    def in_scope(task: T) -> None:
+        with jax.enable_x64(True), jax.default_device(device):  # They hold by thread.
+            work(task)
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+    try:
+        for done, _ in enumerate(pool.map(in_scope, tasks), 1):
+            show(done / len(tasks))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def collect(
+    run: Run,
+    jobs: Sequence[Job],
+    audit: Audit,
+    source: Source,
+    rng: np.random.Generator,
+) -> Fit:
+    parts, whole, plan = run.parts, run.parts.whole, run.program.plan
+    count = len(next(iter(run.draws.values())))
+    linear = all(is_linear(whole, latent) for latent in whole.latents.values())
+    kind = DrawnField if linear else Particles
+    posterior = Posterior((kind(np.full(count, 1 / count), run.draws),), {})
+    found = {job.index: job.findings for job in jobs if job.findings}
+    flaws = examine(audit, plan, posterior, None, rng)
+    rows = [factor.log_prob for factor in constant_factors(whole)]
+    constant = sum(map(np.sum, compute(rows, whole.known(audit.reading.data, {}))))
+    climbs = [job.search.best for job in jobs if job.search.climbs]
+    unknown = any(x.course.interrupted or x.course.improper for x in found.values())
+    log_z, error = evidence([r for x in found.values() for r in x.reports])
+    return Fit(
+        posterior,
+        float(constant + sum(job.elbo for job in jobs)),
+        len(climbs) == len(jobs) and all(climb.converged for climb in climbs),
+        judge_parts(parts, found, flaws, jobs[0].corrector.needed),
+        parts.table,
+        history(climbs, constant),
+        source,
+        flatten(stack([job.q for job in jobs])),
+        *(
+            (np.nan, np.nan)
+            if unknown or has_flat_prior(whole)
+            else (float(constant + log_z), error)
+        ),
+    )
+
+
+def evidence(reports: Sequence[Report]) -> tuple[float, float]:
+    """The log of an unbiased estimate is low by half its variance, which adds up."""
+    variance = sum(report.log_evidence_error**2 for report in reports)
+    return sum(report.log_evidence for report in reports) + variance / 2, variance**0.5
+
+
+def history(climbs: Sequence[Climb], constant: float) -> History:
+    """Of the parts' best starts together, each staying where it ended."""
+    steps = max(len(climb.elbos) for climb in climbs)
+
+    def padded(x: list[float]) -> list[float]:
+        return x + x[-1:] * (steps - len(x))
+
+    elbos = np.sum([padded(climb.elbos) for climb in climbs], axis=0) + constant
+    return History([elbos], [np.min([padded(x.rates) for x in climbs], axis=0)], 0)

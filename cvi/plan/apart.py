@@ -1,0 +1,127 @@
+"""Plan a model that is many independent parts, by the plan of one of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from cvi.blocks.gaussian import FIRST_SCALE, Gaussian
+from cvi.blocks.joint import Joint
+from cvi.blocks.outer import OuterBlock, starting_point
+from cvi.graph.analyse.split import Split, find_split
+from cvi.graph.model import Data, Model, per_model
+from cvi.graph.packing import Packing
+from cvi.plan.choose import Choices, Plan, components, constant_factors
+from cvi.plan.factorised import wants_blocks
+from cvi.plan.field import as_field, is_linear
+from cvi.plan.joint import describe_joint, joint_blocks, make_joint
+from cvi.plan.table import CLOSED_FORM, FactorRow, Table
+
+MAX_PART = 64  # Latents in a part. More are better in a field than in a dense Gaussian.
+DRAWS = 6  # Of a part's step, at least. Overhead is no reason for more, in a stride.
+
+Index = tuple[int, ...]  # Of a part: its position in each split.
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """Each split divides the part that the one before it left."""
+
+    splits: tuple[Split, ...]
+
+    @property
+    def whole(self) -> Model:
+        return self.splits[0].whole
+
+    @property
+    def indices(self) -> list[Index]:
+        return list(np.ndindex(*(split.count for split in self.splits)))
+
+    @property
+    def count(self) -> int:
+        return math.prod(split.count for split in self.splits)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Of one part: a dense Gaussian."""
+        model = self.splits[-1].part
+        joint = make_joint(model, tuple(model.latents), None)
+        (block,) = joint_blocks(joint)
+        assert isinstance(block, OuterBlock)
+        block = replace(block, frames=math.ceil(DRAWS / (2 * block.size)))
+        return Plan(model, joint, None, (block,), Choices(field=False))
+
+    def data(self, data: Data) -> Iterator[Data]:
+        """Of each part, in the order of `indices`."""
+
+        def divide(splits: Sequence[Split], data: Data) -> Iterator[Data]:
+            for own in splits[0].data(data):
+                yield from divide(splits[1:], own) if splits[1:] else [own]
+
+        return divide(self.splits, data)
+
+    def place(self, site: str, index: Index) -> tuple[slice, ...]:
+        """Of a part's entries, in a latent of the whole."""
+        place = [slice(None)] * len(self.whole.latents[site].shape)
+        for split, position in zip(self.splits, index, strict=True):
+            place[split.axes[site]] = slice(position, position + 1)
+        return tuple(place)
+
+    def starts(self, data: Data, rng: np.random.Generator, attempt: int) -> Gaussian:
+        """Where each part begins, by row."""
+        joint, places = self.together
+        mean = starting_point(joint, data, rng, attempt)[places]
+        _, *rest = Gaussian.around(mean[0], FIRST_SCALE)
+        return Gaussian(
+            mean, *(np.broadcast_to(x, (len(mean), *x.shape)) for x in rest)
+        )
+
+    @cached_property
+    def together(self) -> tuple[Joint, np.ndarray]:
+        """All parts as one θ, and the places of each part in it."""
+        joint = make_joint(self.whole, tuple(self.whole.latents), None)
+        sites = joint.outer.unpack(np.arange(joint.outer.size)).items()
+        rows = ([x[self.place(n, i)].ravel() for n, x in sites] for i in self.indices)
+        return joint, np.array(list(map(np.concatenate, rows)))
+
+    def name(self, index: Index) -> str:
+        pairs = zip(self.splits, index, strict=True)
+        return " × ".join(f"{split.plate or 'part'}[{i}]" for split, i in pairs)
+
+    @property
+    def description(self) -> str:
+        site = next(iter(self.whole.latents))
+        axes = (
+            f"plate {x.plate!r}" if x.plate else f"axis {x.axes[site]} of {site!r}"
+            for x in self.splits
+        )
+        return f"{self.count:,} independent parts along {' and '.join(axes)}"
+
+    @property
+    def table(self) -> Table:
+        constants = constant_factors(self.whole)
+        rows = tuple(FactorRow(f.name, CLOSED_FORM, "constant") for f in constants)
+        note = f"The model is {self.description}. Each is fitted and judged apart."
+        table = describe_joint(self.plan.joint, None) + Table((), rows, (note,))
+        return table.ordered(list(self.whole.factors))
+
+
+@per_model
+def find_parts(model: Model) -> Parts | None:
+    """None if the model is not all small parts, or has closed forms as a whole."""
+    splits: list[Split] = []
+    while split := find_split(splits[-1].part if splits else model):
+        if not splits and all(is_closed(model, x) for x in components(model, None)):
+            return None
+        splits.append(split)
+    small = splits and Packing.of(splits[-1].part, list(model.latents)).size <= MAX_PART
+    return Parts(tuple(splits)) if small else None
+
+
+def is_closed(model: Model, names: tuple[str, ...]) -> bool:
+    """Whether a connected set is a conjugate latent, or a log-concave field alone."""
+    if all(is_linear(model, model.latents[name]) for name in names):
+        return as_field(model, names, concave=True) is not None
+    return len(names) == 1 and wants_blocks(model, names)
