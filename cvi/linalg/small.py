@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cvi.devices.batching import LAPACK_CAN_DEADLOCK, batched
 from cvi.linalg.dense import nan_unless, pivots_are_sound, solve_lower
 from cvi.linalg.rows import sum_of
 
@@ -27,6 +28,8 @@ def inverse_root(matrix: jax.Array) -> jax.Array:
     width = matrix.shape[-1]
     if width == 1:
         return jax.lax.rsqrt(matrix)
+    if width > MAX_UNROLLED and matrix.ndim > 2 and LAPACK_CAN_DEADLOCK:
+        return batched(inverse_root, matrix, len(matrix))
     root = jnp.broadcast_to(jnp.eye(width, dtype=matrix.dtype), matrix.shape)
     if width > MAX_UNROLLED:
         return solve_lower(jax.lax.linalg.cholesky(matrix), root)
