@@ -34,9 +34,9 @@ class UpdatedFactor(PrecisionFactor):
     sign: int = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, factor: PrecisionFactor, v: Array, sign: int) -> Self:
-        solved, identity = jax.vmap(factor.solve)(v), jnp.eye(len(v), dtype=v.dtype)
-        gram = solved @ v.T
+    def of(cls, factor: PrecisionFactor, v: Array, solved: Array, sign: int) -> Self:
+        """`solved` is V Q⁻¹."""
+        identity, gram = jnp.eye(len(v), dtype=v.dtype), solved @ v.T
         lower = checked_cholesky(identity + sign * gram, 1 + diagonal_of(gram))
         left, right = solve_lower(lower, solved), solve_lower(lower + identity, v)
         return cls(factor, left, right, 2 * jnp.log(diagonal_of(lower)).sum(), sign)
@@ -83,7 +83,7 @@ class Updated(Structure):
 
     @property
     def cost(self) -> float:
-        """A wide row takes three solves, each a thirtieth of a factorisation."""
+        """A wide row takes two solves, each a twentieth of a factorisation."""
         rank = len(self.pins)
         return self.inner.cost * (1 + rank / 10) + 20.0 * self.size * rank**2
 
@@ -100,11 +100,16 @@ class Updated(Structure):
         wide = [term for term in terms if is_wide(term[0])]
         pins = self._pin_rows(narrow, wide)
         factor = self.inner.factor([*narrow, (pins, jnp.ones((), pins.value.dtype))])
-        added, removed = zip(*(_signed_rows(*term) for term in wide), strict=True)
-        factor = UpdatedFactor.of(factor, jnp.concatenate(added), 1)
-        return UpdatedFactor.of(
-            factor, jnp.concatenate([pins.to_dense(), *removed]), -1
-        )
+        matrix = jnp.concatenate([pins.to_dense(), *(a.to_dense() for a, _ in wide)])
+        weights = [jnp.broadcast_to(weight, a.shape) for a, weight in wide]
+        weight = jnp.concatenate([-jnp.ones(pins.shape, matrix.dtype), *weights])[
+            :, None
+        ]
+        solved, count = jax.vmap(factor.solve)(matrix), len(self.pins)
+        up, down = _root(weight[count:]), _root(-weight)
+        added = UpdatedFactor.of(factor, up * matrix[count:], up * solved[count:], 1)
+        solved -= (matrix @ added.left.T) @ added.left
+        return UpdatedFactor.of(added, down * matrix, down * solved, -1)
 
     def groups(self, rows: Rows) -> tuple[Array, Array, int] | None:
         return None if is_wide(rows) else self.inner.groups(rows)
@@ -126,12 +131,6 @@ def are_wide(count: int, width: int) -> bool:
 def is_wide(rows: Rows) -> bool:
     width = len(rows.columns) + rows.index.shape[1]
     return not rows.bundled and are_wide(len(rows.index), width)
-
-
-def _signed_rows(rows: Rows, weight: Array) -> tuple[Array, Array]:
-    """V₊ and V₋ with Aᵀ diag(w) A = V₊ᵀ V₊ − V₋ᵀ V₋."""
-    matrix, weight = rows.to_dense(), jnp.reshape(weight, (-1, 1))
-    return _root(weight) * matrix, _root(-weight) * matrix
 
 
 def _root(x: Array) -> Array:

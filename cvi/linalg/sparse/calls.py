@@ -39,6 +39,16 @@ def _selected_jvp(elimination: Elimination, primals: tuple, tangents: tuple) -> 
     return selected(elimination, *primals), tangent
 
 
+def locate(elimination: Elimination, index: Array) -> Array:
+    """The entry of each pair of latents in a row."""
+
+    def host(index: Array) -> np.ndarray:
+        return elimination.locate(np.asarray(index))
+
+    shape = jax.ShapeDtypeStruct((*index.shape, index.shape[-1]), np.int32)
+    return jax.pure_callback(host, shape, index, vmap_method="expand_dims")
+
+
 def linear(
     method: Method,
     transpose: Method,

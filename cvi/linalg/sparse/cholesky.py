@@ -35,7 +35,9 @@ class Cholesky(NamedTuple):
         """L⁻¹ x, in place."""
         for stack, root, gain in self.steps():
             own = x[stack.own].reshape(*root.shape[:2], -1)
-            x[stack.targets] -= stack.summing @ (gain.mT @ own).reshape(-1, x.shape[1])
+            x[stack.targets] -= stack.summing @ (gain.mT @ own).reshape(
+                -1, x.shape[1]
+            )
             own[...] = root @ own
         return x
 
@@ -51,7 +53,7 @@ class Cholesky(NamedTuple):
         inverse = np.zeros(self.schedule.length)
         for stack, root, gain in reversed([*self.steps()]):
             own, cross = stack.view(inverse)
-            cross[...] = -gain @ _among_below(stack, inverse)
+            cross[...] = -(gain @ _among_below(stack, inverse))
             own[...] = _gram(root)
             if cross.size:
                 own -= cross @ gain.mT
@@ -116,9 +118,9 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _subtract(stack: Stack, storage: np.ndarray, update: np.ndarray) -> None:
-    triangles = update.reshape(len(update), -1).take(stack.triangle, axis=1)
+    triangles = update.reshape(len(update), -1).take(stack.triangle, 1, mode="clip")
     np.subtract.at(storage, stack.updates.ravel(), triangles.ravel())
 
 
 def _among_below(stack: Stack, storage: np.ndarray) -> np.ndarray:
-    return storage.take(stack.updates).take(stack.square, axis=1)
+    return storage.take(stack.updates, mode="clip").take(stack.square, 1, mode="clip")

@@ -12,12 +12,18 @@ from scipy import sparse
 
 from cvi.linalg.sparse.cholesky import Cholesky, factorise
 from cvi.linalg.sparse.schedule import Schedule
-from cvi.linalg.sparse.supernodes import Supernode, fill_reducing_order, find_supernodes
+from cvi.linalg.sparse.supernodes import (
+    Supernode,
+    fill_reducing_order,
+    find_supernodes,
+    panel_cost,
+)
 
 MAX_FLOPS = 1e11 / 3  # Of one factorisation: that of a dense matrix of side 4,600.
 # The numbers in the factors that are remembered, each with its selected inverse: about
 # 200 MB. However large they are, two are; and however small, at most 512.
 REMEMBERED, FEWEST, MOST = 12_000_000, 2, 512
+MAX_TERMS = 32  # Whose entries are remembered; a program asks for the same again.
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +81,9 @@ class Elimination:
 
     @cached_property
     def cost(self) -> float:
-        return sum(x.cost for x in self.supernodes) if self.supernodes else np.inf
+        if not self.supernodes:
+            return np.inf
+        return sum(panel_cost(len(x.own), len(x.below)) for x in self.supernodes)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -92,6 +100,22 @@ class Elimination:
         """Of each latent."""
         return self.schedule.slot[self.rank]
 
+    def locate(self, index: np.ndarray) -> np.ndarray:
+        """The entry of each pair of latents in a row; −1 for padding, or if none."""
+        with _lock:
+            known = self._located.get(key := (index.shape, index.sum()))
+        if known and np.array_equal(known[0], index):
+            return known[1]
+        rank = np.where(index < 0, -1, self.rank.take(index, mode="clip")).astype(int)
+        first, second = rank[..., :, None], rank[..., None, :]
+        wanted = np.minimum(first, second) * self.size + np.maximum(first, second)
+        keys = [self.size, 1] @ self._ranks[:, : len(self.later)]
+        found = np.searchsorted(keys, wanted)
+        found = np.where(keys[found] == wanted, found, -1).astype(np.int32)
+        with _lock:
+            self._located[key] = index.copy(), found
+        return found
+
     def stored(self, entries: np.ndarray) -> np.ndarray:
         """The matrix in the schedule's storage."""
         return np.bincount(self.addresses, entries * self._halves, self.schedule.length)
@@ -105,6 +129,10 @@ class Elimination:
             np.tile(columns, self.size),
         )
         return np.sort(self.rank[np.hstack([self.pairs, tall])], axis=0)
+
+    @cached_property
+    def _located(self) -> LRUCache:
+        return LRUCache(MAX_TERMS)
 
     @cached_property
     def _halves(self) -> np.ndarray:

@@ -3,17 +3,17 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from cvi.linalg.sparse.supernodes import Supernode
+from cvi.linalg.sparse.supernodes import Supernode, panel_cost
 
-# The ratios of widths and of heights within a stack, which trade padding for calls.
-WIDTHS, HEIGHTS = 1.7, 1.4
-FEW_ROWS = 8  # Panels up to this height count as equally high.
+RATIO = 1.2  # Panels whose sides differ by less are of one kind.
+CALLS = 1e6  # The flops that fit in the time of NumPy's calls for one stack.
+CACHED = 2**18  # The numbers in a stack's updates, which stay in the processor's cache.
 
 
 class Stack(NamedTuple):
@@ -43,15 +43,12 @@ class Schedule:
     """
 
     def __init__(self, supernodes: Sequence[Supernode], size: int) -> None:
-        groups = defaultdict(list)
-        for node in supernodes:
-            groups[_kind(node)].append(node)
         fronts = [
             [
-                _padded(ranks, size)
-                for ranks in zip(*(x[:2] for x in nodes), strict=True)
+                _padded([x.own for x in nodes], size),
+                _padded([x.below for x in nodes], size),
             ]
-            for _, nodes in sorted(groups.items())
+            for nodes in _stacked(supernodes)
         ]
         self.size = size
         self._lay_out(fronts)
@@ -94,7 +91,7 @@ class Schedule:
         low, high = np.triu_indices(height)
         square = np.empty((height, height), int)
         square[low, high] = square[high, low] = np.arange(len(low))
-        updates = self.address(below[:, low], below[:, high]).astype(np.int32)
+        updates = self.address(below[:, low], below[:, high]).astype(np.int32, "C")
         slots = self.slot[below]
         targets, target = np.unique(slots.ravel(), return_inverse=True)
         ones = np.ones(slots.size), (target, np.arange(slots.size))
@@ -103,10 +100,42 @@ class Schedule:
         return Stack((count, width, height), panels, own, slots, *places)
 
 
-def _kind(node: Supernode) -> tuple[int, int, int]:
-    width = math.log(len(node.own), WIDTHS)
-    height = math.log(max(len(node.below) / FEW_ROWS, 1), HEIGHTS)
-    return node.level, math.ceil(width), math.ceil(height)
+def _stacked(supernodes: Sequence[Supernode]) -> Iterator[list[Supernode]]:
+    """Level by level, from the leaves; kinds share a stack where padding costs less."""
+    levels = defaultdict(lambda: defaultdict(list))
+    for node in supernodes:
+        sizes = len(node.own), len(node.below) + 1
+        levels[node.level][tuple(int(math.log(x, RATIO)) for x in sizes)].append(node)
+    for _, kinds in sorted(levels.items()):
+        groups: list[_Group] = []
+        for _, nodes in sorted(kinds.items(), reverse=True):
+            group = _Group.of(nodes)
+            waste = [x.join(group).cost - x.cost - group.cost for x in groups]
+            if waste and min(waste) < CALLS:
+                group = groups.pop(int(np.argmin(waste))).join(group)
+            groups.append(group)
+        for nodes, _, height in groups:
+            count = max(CACHED // (height + 1) ** 2, 1)
+            yield from (nodes[i : i + count] for i in range(0, len(nodes), count))
+
+
+class _Group(NamedTuple):
+    nodes: list[Supernode]
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, nodes: list[Supernode]) -> "_Group":
+        width = max(len(x.own) for x in nodes)
+        return cls(nodes, width, max(len(x.below) for x in nodes))
+
+    @property
+    def cost(self) -> float:
+        return len(self.nodes) * panel_cost(self.width, self.height)
+
+    def join(self, other: "_Group") -> "_Group":
+        sizes = max(self.width, other.width), max(self.height, other.height)
+        return _Group(self.nodes + other.nodes, *sizes)
 
 
 def _length(own: np.ndarray, below: np.ndarray) -> int:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from cvi.linalg.dense import dense_gram
 from cvi.linalg.interface import PrecisionFactor, Structure, Term
@@ -100,7 +99,7 @@ class Sparse(Structure):
         if rows.index.shape[1]:
             address, stray = _addresses(elimination, rows)
             products = jnp.where(stray, jnp.nan, rows.pairs(each))
-            pairs = scatter(products, address, len(pairs))
+            pairs = scatter(products, jnp.maximum(address, 0), len(pairs))
         if places:
             tall = spread(dense_gram(rows.dense, each), rows.columns, rows.size)
             if rows.index.shape[1]:
@@ -118,25 +117,13 @@ def _arrange(elimination: Elimination, rows: Rows) -> tuple[Rows, tuple[int, ...
 
 
 def _addresses(elimination: Elimination, rows: Rows) -> tuple[Array, Array]:
-    """Where each pair of a row's sparse entries lies, by bisection, and which stray.
+    """Where each pair of a row's sparse entries lies, and which stray.
 
     A pair that has no place strays, unless its product is zero.
     """
-    starts, later = elimination.starts, elimination.later
-    rank = gather(elimination.rank, rows.index, -1)
-    first, second = rank[:, :, None], rank[:, None, :]
-    low, high = jnp.minimum(first, second), jnp.maximum(first, second)
-    address, last = gather(starts, low), gather(starts[1:] - 1, low)
-    if rows.index.shape[1] > 1:
-        steps = int(np.diff(starts).max() - 1).bit_length()
-
-        def advance(step: Array, address: Array) -> Array:
-            trial = jnp.minimum(
-                address + (1 << steps - 1 - step).astype(np.int32), last
-            )
-            return jnp.where(gather(later, trial) <= high, trial, address)
-
-        address = lax.fori_loop(0, steps, advance, address)
+    if rows.index.shape[1] == 1:
+        diagonal = elimination.starts[elimination.rank]
+        return gather(diagonal, rows.index, -1)[:, None], jnp.array(False)
+    address = calls.locate(elimination, rows.index)
     used = jnp.any(rows.value != 0, range(1, len(rows.shape)))
-    stray = (gather(later, address) != high) & used[:, :, None] & used[:, None, :]
-    return address, stray
+    return address, (address < 0) & used[:, :, None] & used[:, None, :]

@@ -7,8 +7,8 @@ import pymetis
 from scipy import sparse
 
 HUB = 10  # A latent with this many times √n neighbours goes last, as in AMD.
-# The zeros that a merged panel may hold: a few, and a share of its entries.
-FREE_ZEROS, ZERO_SHARE = 48, 0.15
+# The zeros that a merged panel may hold: a few, and a share of its front.
+FREE_ZEROS, ZERO_SHARE = 32, 0.15
 # In flops at LAPACK's speed: to move one entry of an update, and to handle one latent.
 MOVE, PER_LATENT = 100, 2000
 
@@ -21,16 +21,12 @@ class Supernode(NamedTuple):
     level: int  # Its height in the elimination tree.
     zeros: int  # Those that it stores as if they were not.
 
-    @property
-    def entries(self) -> int:
-        return len(self.own) * (len(self.own) + len(self.below))
 
-    @property
-    def cost(self) -> float:
-        """Of its part in a factorisation and the selected inverse."""
-        own, below = len(self.own), len(self.below)
-        flops = own * (own**2 + 4 * own * below + 3 * below**2)
-        return flops / 3 + MOVE * (below**2 / 2 + self.entries / 2) + PER_LATENT * own
+def panel_cost(width: int, height: int) -> float:
+    """Of its part in a factorisation and the selected inverse."""
+    flops = width * (width**2 + 4 * width * height + 3 * height**2)
+    moved = height**2 + width * (width + height)
+    return flops / 3 + MOVE * moved / 2 + PER_LATENT * width
 
 
 def fill_reducing_order(graph: sparse.csr_array, last: np.ndarray) -> np.ndarray:
@@ -69,12 +65,18 @@ def find_supernodes(upper: sparse.csr_array, budget: float) -> list[Supernode] |
 def _absorb(
     rank: int, below: set[int], children: list[Supernode], finished: list[Supernode]
 ) -> Supernode:
-    """Merge a column with the children that add few zeros; the others are finished."""
+    """Merge a column with the children for which zeros cost less than an update.
+
+    The other children are finished.
+    """
     own, level, zeros = [rank], 0, 0
     for child in sorted(children, key=lambda x: (-len(x.below), -len(x.own))):
-        front, width = len(own) + len(below), len(own) + len(child.own)
-        total = zeros + child.zeros + len(child.own) * (front - len(child.below))
-        if total <= FREE_ZEROS + ZERO_SHARE * width * (width / 2 + len(below)):
+        front, height = len(own) + len(below), len(child.below)
+        added = len(child.own) * (front - height)
+        total = zeros + child.zeros + added
+        pays = (added - FREE_ZEROS) * (front + height + MOVE) < MOVE * height**2 / 2
+        allowed = FREE_ZEROS + ZERO_SHARE * (front + len(child.own)) ** 2 / 2
+        if pays and total <= allowed:
             own, level, zeros = child.own + own, max(level, child.level), total
         else:
             finished.append(child)
