@@ -91,9 +91,14 @@ class Joint:
         return sum(x.rows * len(x.rule[0]) for x in likelihoods)
 
     @property
+    def quadrature(self) -> float:
+        """The work of one."""
+        return 60 * self.evaluations
+
+    @property
     def work(self) -> float:
         """Of L(θ) with its quadrature."""
-        return self.cost.work + 60 * self.evaluations
+        return self.cost.work + self.quadrature
 
     @cached_property
     def effects(self) -> tuple[str, ...]:

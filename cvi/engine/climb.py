@@ -26,6 +26,7 @@ class Climb:
     failed: bool = False
     misled: bool = False  # Whether its batches settled where all rows do not.
     momentum: Momentum = field(default_factory=Momentum)
+    bits: np.ndarray | None = None  # The random words of the last step.
 
     def record(self, info: Info) -> None:
         """Note a step, and give up after too many without a finite ELBO."""
@@ -47,6 +48,11 @@ class Climb:
         """The number of last steps that differ by noise alone."""
         counts = (int(np.asarray(x.count)) for x in self.state.controls.values())
         return max(counts, default=0) // 2 + 1
+
+    def is_approaching(self) -> bool:
+        """Whether the last step moved every block, and none has begun to average."""
+        counts = (np.asarray(x.count) for x in self.state.controls.values())
+        return self.rates[-1] > 0 and not any(counts)
 
     def is_lost(self) -> bool:
         """Whether the last steps have all failed, or have run off towards infinity."""

@@ -33,6 +33,9 @@ class Search:
     one_step: bool  # Whether the first step is known to be the last.
     report: Callable[[int, Climb], None] = lambda start, climb: None
     climbs: list[Climb] = field(default_factory=list)
+    # Whether a start approaches on one set of draws. Each step then begins at the
+    # points that the last one tried, which halves the work if those are remembered.
+    keeps_draws: bool = False
 
     @property
     def best(self) -> Climb:
@@ -141,6 +144,9 @@ class Search:
 
     def advance(self, climb: Climb) -> Info:
         inputs, _, bits, step_size = self.arguments(climb.state)
+        if self.keeps_draws and climb.bits is not None and climb.is_approaching():
+            bits = climb.bits
+        climb.bits = bits
 
         def take(state: State) -> tuple[State, Info]:
             state, info = self.one_pass(inputs, state, bits, step_size)

@@ -15,7 +15,7 @@ from cvi.engine.recentre import recentre
 from cvi.engine.search import ROUNDS, Search
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
-from cvi.infer.program import Program
+from cvi.infer.program import Program, is_on_host
 from cvi.infer.route import Route, passes_for
 from cvi.infer.scout import scout
 from cvi.plan.choose import Plan
@@ -36,8 +36,12 @@ def make_search(
     if minibatch := route.minibatch:
         runner = passes = passes_for(plan.model, minibatch.batched, plan)
         kind = partial(BatchSearch, passes=passes, batch_inputs=minibatch.inputs)
+    # The host remembers its factors, and only pseudo-observations would change them.
+    field = plan.joint.field
+    remembered = bool(field and not field.likelihoods and is_on_host(route.inputs))
     settings = route.inputs, rng, max_steps, step_size, one_step
-    return kind(program.engine.blocks, runner.engine, runner.one_pass, *settings)
+    parts = program.engine.blocks, runner.engine, runner.one_pass
+    return kind(*parts, *settings, keeps_draws=remembered)
 
 
 def count_starts(plan: Plan, asked: int | None) -> tuple[int, int]:

@@ -8,8 +8,9 @@ from cachetools import LRUCache, cached
 from jax.sharding import Mesh
 
 from cvi.blocks.block import Inputs
+from cvi.blocks.conditional import FIELD
 from cvi.blocks.params import ParamBlock
-from cvi.correct.joint.maps import Maps
+from cvi.correct.joint.maps import FEW, Maps
 from cvi.devices.sharded import is_sharded
 from cvi.engine.spread import SpreadPass, spread_jit
 from cvi.engine.step import Engine, Pass
@@ -58,6 +59,22 @@ def on_mesh(model: Model, program: Program, mesh: Mesh, rows: int) -> Program:
     return replace(program, one_pass=one_pass, maps=maps, warm=True)
 
 
+@per_model
+def beside_host(model: Model, program: Program) -> Program:
+    """Factorisations on the host take most of the time, and a few θ need few of them.
+
+    So what is compiled around them seldom repays the optimiser.
+    """
+    joint = program.plan.joint
+    work = FEW * (program.maps.work + joint.quadrature) * (1 + joint.outer.size) / 2
+    maps = replace(program.maps, probing=work)
+    return replace(program, one_pass=program.engine.compile(work), maps=maps)
+
+
+def is_on_host(inputs: Inputs) -> bool:
+    return FIELD in inputs.layout and inputs.layout[FIELD].on_host
+
+
 def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
     """Plan a model, with less of a field if the data call for that."""
     model = reading.build()
@@ -72,4 +89,6 @@ def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
         return prepare(reading, choices._replace(field=False))
     if rows := next(filter(is_sharded, inputs.data), None):
         program = on_mesh(model, program, rows.mesh, rows.length)
+    elif is_on_host(inputs):
+        program = beside_host(model, program)
     return program, inputs

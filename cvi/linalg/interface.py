@@ -43,7 +43,7 @@ class Structure(ABC):
     """A sparsity pattern: a pytree of index arrays whose sizes are static."""
 
     refinements = 0  # The steps of iterative refinement that a solve needs.
-    differentiable = True  # Whether `correlate` is, in the precision as in the noise.
+    on_host = False  # Whether the host factorises it, outside compiled programs.
 
     @property
     @abstractmethod
@@ -58,6 +58,11 @@ class Structure(ABC):
     @abstractmethod
     def factor(self, terms: Sequence[Term]) -> PrecisionFactor:
         """Factorise P = Σ Aᵀ diag(w) A; each w is a scalar or one per row."""
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether `correlate` is, in the precision as in the noise."""
+        return not self.on_host
 
     @property
     def has_scalar_groups(self) -> bool:

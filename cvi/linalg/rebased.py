@@ -99,8 +99,8 @@ class Rebased(Structure):
         return self.inner.cost
 
     @property
-    def differentiable(self) -> bool:
-        return self.inner.differentiable
+    def on_host(self) -> bool:
+        return self.inner.on_host
 
     @property
     def has_scalar_groups(self) -> bool:

@@ -88,8 +88,8 @@ class Updated(Structure):
         return self.inner.cost * (1 + rank / 10) + 20.0 * self.size * rank**2
 
     @property
-    def differentiable(self) -> bool:
-        return self.inner.differentiable
+    def on_host(self) -> bool:
+        return self.inner.on_host
 
     @property
     def has_scalar_groups(self) -> bool:

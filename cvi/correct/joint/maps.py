@@ -44,6 +44,7 @@ class Maps:
     joint: Joint
     compile: Callable[..., Any] = jit
     put: Callable[[Tree], Tree] = to_device
+    probing: float | None = None  # The work to optimise `probe` for.
     gradients: dict = field(default_factory=dict)
 
     @cached_property
@@ -102,7 +103,7 @@ class Maps:
         def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Tree:
             return probe(self.joint, inputs, q, theta)
 
-        return self.over_points(one, self.joint.work)
+        return self.over_points(one, self.probing or self.joint.work)
 
     @cached_property
     def place(self) -> Wrapped:

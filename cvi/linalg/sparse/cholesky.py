@@ -35,9 +35,7 @@ class Cholesky(NamedTuple):
         """L⁻¹ x, in place."""
         for stack, root, gain in self.steps():
             own = x[stack.own].reshape(*root.shape[:2], -1)
-            x[stack.targets] -= stack.summing @ (gain.mT @ own).reshape(
-                -1, x.shape[1]
-            )
+            x[stack.targets] -= stack.summing @ (gain.mT @ own).reshape(-1, x.shape[1])
             own[...] = root @ own
         return x
 

@@ -74,7 +74,7 @@ class Sparse(Structure):
     """Any pattern of couplings, in an order that limits fill."""
 
     elimination: Elimination = field(metadata={"static": True})
-    differentiable = False
+    on_host = True
 
     @property
     def description(self) -> str:
