@@ -25,12 +25,13 @@ from cvi.correct.examine import examine
 from cvi.correct.joint.maps import MAX_BATCH, Maps, View
 from cvi.correct.joint.whole import first_calls
 from cvi.correct.verdict import Course, Modes
-from cvi.devices.compile import jit, precompile
+from cvi.devices.compile import CHEAP, jit, precompile
 from cvi.engine.abreast import Abreast, PartSearch, stack, strides, take
 from cvi.engine.climb import Climb
 from cvi.engine.step import Engine
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
+from cvi.graph.expression import computes
 from cvi.graph.host import compute
 from cvi.graph.model import Model, per_model
 from cvi.graph.read.reader import Reading
@@ -183,7 +184,7 @@ def fit_apart(
     run, width = Run(parts, program, settings, draws), jobs[0].search.abreast.width
     groups = [jobs[start : start + width] for start in range(0, len(jobs), width)]
     try:
-        warm_up(program, jobs[0], audit)
+        warm_up(program, jobs[0], parts.count, audit)
         on_threads(run.search, groups, partial(progress.parts, "fitted"))
         on_threads(run.finish, jobs, partial(progress.parts, "judged"))
     except KeyboardInterrupt:
@@ -242,7 +243,7 @@ def make_jobs(
     return jobs
 
 
-def warm_up(program: Program, job: Job, audit: Audit) -> None:
+def warm_up(program: Program, job: Job, count: int, audit: Audit) -> None:
     """Before a program's first run, compile its parts side by side."""
     if program.warm:
         return
@@ -250,6 +251,11 @@ def warm_up(program: Program, job: Job, audit: Audit) -> None:
     slot = search.slot(search.engine.begin(job.q), 1)
     first = program.one_pass, next(search.abreast.calls(slot))
     maps = first_calls(View(program.maps, search.inputs, job.q))
+    # Far out, a difference of log Γ's is all rounding, which some part is sure to meet.
+    rows = [factor.log_prob for factor in program.plan.joint.factors]
+    if program.plan.work * count >= CHEAP and computes(rows, "lgamma"):
+        *leading, points = maps[0][1]
+        maps.append((program.maps.rounding, (*leading, points[:1])))
     try:
         precompile(first, *maps, (audit.program, audit.arguments()))
     except (NotImplementedError, TypeError, ValueError) as error:

@@ -203,7 +203,9 @@ def router(model: ModelFunction, arguments: Arguments) -> Router:
         raise refuse_stream(plates[0])
 
     def route(choices: Choices) -> Route | Apart:
-        if not (plates or choices.named) and (parts := find_parts(whole.build())):
+        if not (plates or choices.named) and (
+            parts := find_parts(whole.build(), whole.data)
+        ):
             return Apart(whole, parts)
         return choose_route(model, arguments, whole, plates, choices)
 

@@ -10,7 +10,8 @@ import numpy as np
 from cvi.blocks.gaussian import FIRST_SCALE, Gaussian
 from cvi.blocks.joint import Joint
 from cvi.blocks.outer import OuterBlock, starting_point
-from cvi.graph.analyse.split import Split, find_split
+from cvi.graph.analyse.groups import Grouping
+from cvi.graph.analyse.split import Split, common_lengths, find_split, find_tables
 from cvi.graph.model import Data, Model, per_model
 from cvi.graph.packing import Packing
 from cvi.plan.choose import Choices, Plan, components, constant_factors
@@ -104,18 +105,29 @@ class Parts:
         constants = constant_factors(self.whole)
         rows = tuple(FactorRow(f.name, CLOSED_FORM, "constant") for f in constants)
         note = f"The model is {self.description}. Each is fitted and judged apart."
-        table = describe_joint(self.plan.joint, None) + Table((), rows, (note,))
+        own = describe_joint(self.plan.joint, None)
+        table = Table(own.latents, tuple(dict.fromkeys(own.factors + rows)), (note,))
         return table.ordered(list(self.whole.factors))
 
 
-@per_model
-def find_parts(model: Model) -> Parts | None:
+def find_parts(model: Model, data: Data) -> Parts | None:
     """None if the model is not all small parts, or has closed forms as a whole."""
-    splits: list[Split] = []
-    while split := find_split(splits[-1].part if splits else model):
-        if not splits and all(is_closed(model, x) for x in components(model, None)):
-            return None
+    if not common_lengths(model) or is_all_closed(model):
+        return None
+    return parts_given(model, ()) or parts_given(model, find_tables(model, data))
+
+
+@per_model
+def is_all_closed(model: Model) -> bool:
+    return all(is_closed(model, names) for names in components(model, None))
+
+
+@per_model
+def parts_given(model: Model, tables: tuple[Grouping, ...]) -> Parts | None:
+    splits, split = [], find_split(model, tables)
+    while split:
         splits.append(split)
+        split = find_split(split.part)
     small = splits and Packing.of(splits[-1].part, list(model.latents)).size <= MAX_PART
     return Parts(tuple(splits)) if small else None
 

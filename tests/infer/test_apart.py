@@ -172,6 +172,22 @@ def test_families_and_stock_svi_keep_the_plan_of_the_whole():
     np.testing.assert_allclose(guide.median(params)["loc"], Y[:, -3:].mean(0), atol=0.2)
 
 
+@pytest.mark.slow
+def test_a_long_table_gives_the_same_plan_and_posterior(fitted):
+    def model(unit, y):
+        with plate("unit", 40):
+            loc = sample("loc", dist.Normal(0, 2))
+            scale = sample("scale", dist.LogNormal(0, 0.5))
+        sample("y", dist.Normal(loc[unit], scale[unit]), obs=y)
+
+    result = fit(model, np.nonzero(SEEN)[1], Y[SEEN])
+    assert result.plan == fitted.plan
+    assert result.elbo == pytest.approx(fitted.elbo, abs=0.5)
+    np.testing.assert_allclose(
+        *(x.sample(KEY, 4000)["loc"].mean(axis=0) for x in (result, fitted)), atol=0.15
+    )
+
+
 def test_closed_forms_are_not_split():
     def model(y):
         with plate("unit", 40):

@@ -14,7 +14,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import potential_energy
 
 from cvi.devices.compile import jit
-from cvi.graph.analyse.split import find_split
+from cvi.graph.analyse.split import find_split, find_tables
 from cvi.graph.host import compute
 from cvi.graph.read.reader import read
 from cvi.plan.choose import constant_factors
@@ -82,6 +82,22 @@ def own_rule(y):
     sample("y", dist.Normal(bent(sample("x", NORMAL.expand([3])))), obs=y[0])
 
 
+def summed(y):
+    x = sample("x", NORMAL.expand([3, 1]))
+    factor("y", 2 - jnp.sum(jnp.abs(y - x)) / 3 - jnp.sum((x - 1) ** 2))
+
+
+def long_tables(y):
+    """The middle part has no row in the first table, whose groups are in no order."""
+    group, other = np.array([2, 0, 2, 2, 0, 2, 2, 2, 0]), np.array([1, 1, 2])
+    with plate("part", 3):
+        w = sample("w", NORMAL.expand([2]).to_event())
+        scale = sample("scale", dist.HalfNormal(y[0]))
+    mean = w[group] @ y[0, :2] + jnp.exp(w[:, 0])[group] * y.ravel()
+    sample("y", dist.Logistic(mean, scale[group]), obs=y.T.ravel())
+    sample("z", dist.Exponential(scale[other]), obs=y)
+
+
 SPLIT = {
     masked_counts: {"level": 0},
     last_axis: {"top": 0, "rate": 0},
@@ -90,14 +106,16 @@ SPLIT = {
     correlated: {"root": 0},
     recurrence: {"rho": 0, "shocks": 0},
     own_rule: {"x": 0},
+    summed: {"x": 0},
+    long_tables: {"w": 0, "scale": 0},
 }
 
 
-@pytest.mark.parametrize("model", tiered(SPLIT, quick=[masked_counts, own_rule]))
+@pytest.mark.parametrize("model", tiered(SPLIT, quick=[long_tables, own_rule]))
 def test_the_parts_densities_and_gradients_are_numpyros(model, x64):
     reading = read(model, (Y,), {})
     whole = reading.build()
-    split = find_split(whole)
+    split = find_split(whole) or find_split(whole, find_tables(whole, reading.data))
     assert split.axes == SPLIT[model]
     part, datas = split.part, list(split.data(reading.data))
     rows = [f.log_prob for f in constant_factors(whole)]
@@ -144,6 +162,12 @@ MIXING = {
     "an outer product": lambda x: x * x[:, None],
     "a design": lambda x: Y @ x,
     "two axes": lambda x: x + sample("other", NORMAL.expand([3]))[:, None],
+    "two lookups": lambda x: x[np.array([0, 1, 2])] - x[np.array([1, 2, 0])],
+    "a lookup beside all": lambda x: x + x[np.array([1, 2, 0])],
+    "a lookup of a lookup": lambda x: (
+        x[np.array([1, 2, 0])] + x[np.array([1, 2, 0])][np.array([1, 2, 0])]
+    ),
+    "a sum over rows": lambda x: jnp.cumsum(x[np.array([0, 0, 1])]),
     "a scatter": lambda x: x.at[0].set(x[1]),
     "a loop along it": lambda x: jax.lax.scan(lambda a, b: (a + b, a), 0.0, x)[1],
     "a derivative": mixing_rule,
@@ -160,4 +184,7 @@ def test_parts_that_mix_are_not_split(case):
     def model(y):
         sample("y", dist.Cauchy(MIXING[case](sample("x", NORMAL.expand([3])))), obs=y)
 
-    assert find_split(read(model, (Y,), {}).build()) is None
+    reading = read(model, (Y,), {})
+    whole = reading.build()
+    assert find_split(whole) is None
+    assert find_split(whole, find_tables(whole, reading.data)) is None
