@@ -6,6 +6,7 @@ Gaussian factors enter exactly; pseudo-observations t stand in for the others.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from cvi.graph.packing import Packing
 from cvi.graph.read.sites import trailing
 from cvi.linalg import Rows
 from cvi.linalg.mapped import MappedFactor
+from cvi.linalg.rows import bundle
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
 FIELD = "field"
@@ -33,6 +35,14 @@ class Affine(NamedTuple):
     offset: Array
     rows: Rows
 
+    @classmethod
+    def of(cls, members: Sequence[tuple[Array, Rows]]) -> "Affine":
+        """One predictor for each row, or a bundle of several."""
+        if len(members) == 1:
+            return cls(*members[0])
+        offsets, rows = zip(*members, strict=True)
+        return cls(jnp.stack(offsets, axis=1), bundle(rows))
+
     def __call__(self, x: Array) -> Array:
         return self.offset + self.rows.matvec(x)
 
@@ -43,6 +53,7 @@ class Conditional(NamedTuple):
     mean: Array
     precision: linalg.PrecisionFactor
     predictors: Sequence[Affine]
+    pseudo: Sequence[Pseudo] = ()  # On those predictors, as this θ scales them.
 
     def marginals(self, index: int) -> Marginals:
         predictor = self.predictors[index]
@@ -61,6 +72,7 @@ class Field:
     packing: Packing
     gaussian: tuple[Factor, ...]
     likelihoods: tuple[Likelihood, ...]
+    curved: tuple[str, ...] = ()  # The latents that `model` has unconstrained.
     restates: bool = True  # Whether it may have `states`.
 
     @cached_property
@@ -75,6 +87,14 @@ class Field:
         """The values of all unknowns at some coordinates, which are given by site."""
         known, _ = self.model.constrain(x, data, values)
         return self.states.restate(data, known) if self.states else Restated(known)
+
+    def free(self, data: Data, values: Values, x: Array) -> tuple[Values, Array | float]:
+        """The unconstrained latents at some coordinates, and the log Jacobian."""
+        free = self.packing.unpack(x)
+        if not self.states:
+            return free, 0.0
+        known, _, change = self.restate(data, values, free)
+        return free | {name: known[name] for name in self.states.sites}, change
 
     def of_latents(
         self, data: Data, values: Values, q: Conditional
@@ -94,10 +114,15 @@ class Field:
         factor = MappedFactor(change.rows, jnp.asarray(log_jacobian), q.precision)
         return change(q.mean), factor
 
+    @property
+    def plain(self) -> bool:
+        """Whether its latents are linear, and each term has one predictor."""
+        return not self.curved and all(len(x.nodes) == 1 for x in self.likelihoods)
+
     def affine_maps(self, data: Data, values: Values) -> list[Affine]:
         """Each Gaussian factor's residuals, then each likelihood's predictors."""
         residuals = [factor.terms["residual"] for factor in self.gaussian]
-        predictors = [likelihood.predictor.node for likelihood in self.likelihoods]
+        predictors = [node for x in self.likelihoods for node in x.nodes]
 
         def function(free: Values) -> list[Array]:
             known, results, _ = self.restate(data, values, free)
@@ -105,9 +130,9 @@ class Field:
             found, more = self.model.evaluate(wanted, data, known, results)
             return [*map(jnp.broadcast_to, found, map(extent, self.gaussian)), *more]
 
-        return [
-            Affine(*pair) for pair in linearize(function, dict(self.packing.shapes))
-        ]
+        maps = iter(linearize(function, dict(self.packing.shapes)))
+        counts = [1] * len(residuals) + [len(x.nodes) for x in self.likelihoods]
+        return [Affine.of([*islice(maps, count)]) for count in counts]
 
     def precision_of(self, factor: Factor, data: Data, values: Values) -> Array:
         """The weight of a Gaussian factor's residuals: one number, or one for each."""
@@ -123,33 +148,41 @@ class Field:
     def condition(
         self, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo]
     ) -> Conditional:
-        maps = self.affine_maps(inputs.data, values)
+        maps, gains = (
+            self.affine_maps(inputs.data, values),
+            self.gains(inputs.data, values),
+        )
+        pseudo = list(map(Pseudo.scaled, pseudo, gains))
         weights = [self.precision_of(f, inputs.data, values) for f in self.gaussian]
         sources = [*(Pseudo(jnp.zeros(()), weight) for weight in weights), *pseudo]
         pairs = list(zip(maps, sources, strict=True))
         precision = inputs.layout[FIELD].factor(
             [(a.rows, t.precision) for a, t in pairs]
         )
-        shift = sum(a.rows.rmatvec(t.shift - t.precision * a.offset) for a, t in pairs)
+        shift = sum(a.rows.rmatvec(t.slope(a.offset)) for a, t in pairs)
         mean = precision.solve(shift)
         for _ in range(inputs.layout[FIELD].refinements):
-            pulls = (a.rows.rmatvec(t.shift - t.precision * a(mean)) for a, t in pairs)
+            pulls = (a.rows.rmatvec(t.slope(a(mean))) for a, t in pairs)
             mean += precision.solve(sum(pulls))
-        return Conditional(mean, precision, maps[len(weights) :])
+        return Conditional(mean, precision, maps[len(weights) :], pseudo)
+
+    def gains(self, data: Data, values: Values) -> list[Array | float]:
+        return [x.gain(data, values) for x in self.likelihoods]
 
     def gaussian_density(self, data: Data, values: Values, x: Array) -> Array | float:
         known, results, change = self.restate(data, values, self.packing.unpack(x))
         return self.model.log_density(self.gaussian, data, known, results) + change
 
-    def surrogate(
-        self, data: Data, values: Values, pseudo: Sequence[Pseudo], q: Conditional
-    ) -> Array:
+    def integrand(self, data: Data, values: Values, q: Conditional, x: Array) -> Array:
+        """log p(x | θ) t(x), which is log q(x | θ) but for a constant."""
+        pairs = zip(q.pseudo, q.predictors, strict=True)
+        pseudo = sum(t.log_density(predictor(x)).sum() for t, predictor in pairs)
+        return jnp.asarray(self.gaussian_density(data, values, x) + pseudo)
+
+    def surrogate(self, data: Data, values: Values, q: Conditional) -> Array:
         """log ∫ p(x | θ) t(x) dx: the bound if t were the likelihood."""
         mode = lax.stop_gradient(q.mean)  # The integrand has no slope there.
-        total = self.gaussian_density(data, values, mode) - q.log_peak()
-        for t, predictor in zip(pseudo, q.predictors, strict=True):
-            total += t.log_density(predictor(mode)).sum()
-        return total
+        return self.integrand(data, values, q, mode) - q.log_peak()
 
     def search_bound(
         self, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo]
@@ -159,12 +192,12 @@ class Field:
         Where t was fitted, it has the slope of the true bound, at no quadrature.
         """
         q = self.condition(inputs, values, pseudo)
-        total = self.surrogate(inputs.data, values, pseudo, q)
+        total = self.surrogate(inputs.data, values, q)
         for index, likelihood in enumerate(self.likelihoods):
             if likelihood.parametric:
                 f = q.marginals(index)
                 total += likelihood.expectation(likelihood.bind(inputs.data, values), f)
-                total -= expected_log_density(pseudo[index], f)
+                total -= expected_log_density(q.pseudo[index], f)
         return total
 
     def refit(
@@ -173,13 +206,15 @@ class Field:
         q = self.condition(inputs, values, pseudo)
         marginals = [q.marginals(index) for index in range(len(pseudo))]
         targets, excess = [], []
-        for likelihood, t, f in zip(self.likelihoods, pseudo, marginals, strict=True):
+        for likelihood, t, f in zip(self.likelihoods, q.pseudo, marginals, strict=True):
             value, target = likelihood.message(likelihood.bind(inputs.data, values), f)
             targets.append(target)
             excess.append(value - expected_log_density(t, f))
-        bound = sum(excess, self.surrogate(inputs.data, values, pseudo, q))
-        length = distance(q, marginals, pseudo, targets)
+        bound = sum(excess, self.surrogate(inputs.data, values, q))
+        length = distance(q, marginals, targets)
         length = jnp.where(jnp.isfinite(bound), length, jnp.nan)
+        gains = self.gains(inputs.data, values)
+        targets = [t.scaled(1 / gain) for t, gain in zip(targets, gains, strict=True)]
         return Refit(q, marginals, bound, excess, targets, length)
 
 
@@ -197,16 +232,17 @@ class Refit(NamedTuple):
 def distance(
     q: Conditional,
     marginals: Sequence[Marginals],
-    pseudo: Sequence[Pseudo],
     targets: Sequence[Pseudo],
 ) -> Array:
     """Half the squared Fisher norm of a step; its covariance part is bounded by row."""
     spread, pulls = jnp.zeros(()), []
-    for t, target, f, a in zip(pseudo, targets, marginals, q.predictors, strict=True):
-        change = target.precision - t.precision
-        pulls.append(a.rows.rmatvec(target.shift - t.shift - change * f.mean))
-        size = jnp.abs(t.precision) + jnp.abs(target.precision)
-        spread += jnp.sum(change**2 / jnp.where(size > 0, size, 1.0) * f.variance) / 2
+    for t, target, f, a in zip(q.pseudo, targets, marginals, q.predictors, strict=True):
+        change = Pseudo(target.shift - t.shift, target.precision - t.precision)
+        pulls.append(a.rows.rmatvec(change.slope(f.mean)))
+        size = f.norm(t.precision) + f.norm(target.precision)
+        spread += (
+            jnp.sum(f.norm(change.precision) ** 2 / jnp.where(size > 0, size, 1.0)) / 2
+        )
     return spread + sum(pulls) @ q.precision.solve(sum(pulls)) / 2 if pulls else spread
 
 
@@ -215,4 +251,4 @@ def extent(factor: Factor) -> tuple[int, ...]:
 
 
 def expected_log_density(t: Pseudo, f: Marginals) -> Array:
-    return jnp.sum(t.log_density(f.mean) - t.precision * f.variance / 2)
+    return jnp.sum(t.log_density(f.mean)) - jnp.sum(t.precision * f.variance) / 2

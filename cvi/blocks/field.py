@@ -10,9 +10,11 @@ from jax import Array
 from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Q
 from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.joint import OUTER, Joint
-from cvi.messages.quadrature import Pseudo
+from cvi.devices.batching import select
 
 FAINT = 1e-3  # The precision of pseudo-observations that leave q near the prior.
+RETREAT = 0.25  # What is kept of them where they make q improper.
+BOUNDLESS = 1e30  # The distance from there to the optimum.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +43,9 @@ class FieldBlock(Block):
 
     @property
     def tolerance(self) -> float:
-        # The centre never quite stands still.
+        # The centre never quite stands still. Bundles are always corrected by draws.
+        if not self.field.plain:
+            return 1e-2 + 2e-3 * self.field.packing.size
         return 1e-2 if self.joint.outer.size else 1e-5
 
     @property
@@ -57,8 +61,11 @@ class FieldBlock(Block):
         fragile = not all(x.predictor.log_concave for x in self.field.likelihoods)
         weight = FAINT if fragile and attempt % 2 else 1.0
         return [
-            Pseudo(
-                np.full(x.rows, weight * spread * rng.normal()), np.full(x.rows, weight)
+            x.isotropic(
+                np.full(
+                    x.predictor.shape, spread * rng.normal(size=x.predictor.shape[1:])
+                ),
+                weight,
             )
             for x in self.field.likelihoods
         ]
@@ -73,7 +80,13 @@ class FieldBlock(Block):
             share = sum((e for e, x in pairs if not x.parametric), jnp.zeros(()))
         else:
             share = refit.bound
-        return Estimate(refit.bound, share, Messages(refit.targets), refit.distance)
+        found = Estimate(refit.bound, share, Messages(refit.targets), refit.distance)
+        if self.field.plain or not self.joint.outer.size:
+            return found
+        # A step of θ can leave q improper. Weaker pseudo-observations mend that.
+        weaker = Messages([t.scaled(RETREAT) for t in q[FIELD]])
+        retreat = Estimate(jnp.array(-jnp.inf), share, weaker, jnp.array(BOUNDLESS))
+        return select(jnp.isnan(refit.conditional.log_peak()), retreat, found)
 
     def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
         known = {**q.get(PARAMS, {}), **earlier.values}
@@ -83,20 +96,14 @@ class FieldBlock(Block):
             jax.random.normal(key, (conditional.precision.noise_size,))
         )
         x = conditional.mean + offset
-        # q(x | θ) is the surrogate's integrand over its integral.
-        log_q = self.field.gaussian_density(inputs.data, values, x)
-        for t, predictor in zip(q[FIELD], conditional.predictors, strict=True):
-            log_q += t.log_density(predictor(x)).sum()
-        log_q -= self.field.surrogate(inputs.data, values, q[FIELD], conditional)
-        free = self.field.packing.unpack(x)
-        if states := self.field.states:
-            known, _, change = self.field.restate(inputs.data, values, free)
-            free, log_q = free | {n: known[n] for n in states.sites}, log_q - change
-        return Draw(free, {}, log_q)
+        log_q = self.field.integrand(inputs.data, values, conditional, x)
+        log_q -= self.field.surrogate(inputs.data, values, conditional)
+        free, change = self.field.free(inputs.data, values, x)
+        return Draw(free, {}, log_q - change)
 
     def separation(self, held: list, other: list) -> float:
         squares = (
-            (a.shift - b.shift) ** 2 / (abs(a.precision) + abs(b.precision) + 1e-12)
+            (a.shift - b.shift) ** 2 / (abs(a.diagonal) + abs(b.diagonal) + 1e-12)
             for a, b in zip(held, other, strict=True)
         )
         return float(np.sqrt(sum(map(np.sum, squares))))

@@ -69,6 +69,10 @@ class Joint:
         return tuple(factor for factor in self.factors if factor.name not in exact)
 
     @property
+    def plain(self) -> bool:
+        return not self.field or self.field.plain
+
+    @property
     def sites(self) -> tuple[str, ...]:
         return self.outer.names + (self.field.packing.names if self.field else ())
 

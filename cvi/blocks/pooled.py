@@ -63,15 +63,15 @@ class PooledBlock(Block):
 
     def by_row(self, inputs: Inputs, q: Q) -> list[Pseudo]:
         """One full step, in the form that `FieldBlock` holds."""
-        return self.sources(inputs, q)[2][len(self.field.gaussian) :]
+        pseudo = self.sources(inputs, q)[2][len(self.field.gaussian) :]
+        gains = self.field.gains(inputs.data, q.get(PARAMS, {}))
+        return [t.scaled(1 / gain) for t, gain in zip(pseudo, gains, strict=True)]
 
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
         total, gaussian, sources = self.sources(inputs, q)
         pool = q[self.name]
         pairs = list(zip(gaussian.predictors, sources, strict=True))
-        gradient = sum(
-            a.rows.rmatvec(t.shift - t.precision * a(pool.mean)) for a, t in pairs
-        )
+        gradient = sum(a.rows.rmatvec(t.slope(a(pool.mean))) for a, t in pairs)
         target = sum(gram(a.rows, t.precision) for a, t in pairs)
         lower, change = pool.factor().cholesky, target - pool.precision
         whitened = solve_lower(lower, solve_lower(lower, change).T)

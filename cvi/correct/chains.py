@@ -1,29 +1,43 @@
-"""Hamiltonian chains that move in step, on the host, around one compiled gradient.
+"""Hamiltonian chains that move in step, on the host, around one compiled trajectory."""
 
-The integrator follows a standard normal exactly, by a rotation, and is kicked by the
-rest of the density (Shahbaba et al., 2014). The better q is, the longer its steps. That
-would strand a chain in a heavy tail, so coordinates that may have one take leapfrogs.
-"""
-
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
 
 from cvi.correct.metric import Metric
+from cvi.correct.record import Record
 from cvi.correct.space import Points, Space, Watch, join_draws
+from cvi.correct.trajectory import Landing, Launch
 
-DIVERGENT = 1000.0  # An error in the energy, as in Stan.
+CHAINS = 8  # Vehtari et al. (2021) ask for at least four.
 SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
 QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was.
 ACCEPTANCE = 0.8  # The target of the step's adaptation, as in Stan.
 MAX_STEPS = 128  # Of a trajectory, so that a step which collapses has a bounded cost.
-CALL = 2e5  # The work that a call costs, whatever it computes.
+CALL = 3e4  # The work that a step costs, whatever it computes.
+MAX_RECENT, FEWEST_RECENT = (
+    2_000_000,
+    24,
+)  # The numbers and transitions behind a metric.
+
+
+def with_trajectory(space: Space, follow: Callable[[Launch], Landing]) -> Space:
+    """A space for chains, in which one program also evaluates points."""
+    metric = Metric.standard(space.size)
+
+    def evaluate(noise: np.ndarray) -> Points:
+        end = follow(Launch.at_rest(np.resize(noise, (CHAINS, space.size)), metric))
+        return Points(*end[:4]).take(slice(len(noise)))
+
+    return replace(space, batch=CHAINS, evaluate=evaluate, follow=follow)
 
 
 @dataclass
 class Chains:
-    """`space.evaluate` must give the gradient as its points' `extra`."""
+    """Their points have the gradient as `extra`."""
 
     space: Space
     points: Points
@@ -37,7 +51,8 @@ class Chains:
     spread: np.ndarray | float = 1.0  # Of the draws in the metric, less its noise.
     spent: float = 0.0
     divergences: int = 0
-    crossings: list[tuple[Points, Points]] = field(default_factory=list)  # Into NaN.
+    # The noise on each side of a step into NaN.
+    crossings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     @property
     def steps(self) -> float:
@@ -61,60 +76,40 @@ class Chains:
             rng.uniform(0.1, 0.8, count),
             rng.uniform(0.8, 1.2, count),
         )
-        with np.errstate(all="ignore"):
-            end, error = self.integrate(step[:, None], steps)
-        chance = np.exp(-error.clip(0))
-        self.points = choose(rng.uniform(size=count) < chance, end, self.points)
+        assert self.space.follow
+        noise, log_density, _, slopes = self.points
+        momentum = rng.standard_normal(noise.shape)
+        end = self.space.follow(
+            Launch(
+                noise, log_density, slopes, momentum, step, np.array(steps), self.metric
+            )
+        )
+        self.note(end)
+        chance = np.exp(-end.error.clip(0)) * ~end.diverged
+        self.points = choose(
+            rng.uniform(size=count) < chance, Points(*end[:4]), self.points
+        )
         self.spent += steps * self.call
         self.watch("moves", steps * self.call)
         return chance
 
-    def integrate(self, step: np.ndarray, steps: int) -> tuple[Points, np.ndarray]:
-        """Give the end of a trajectory, and its error in the energy."""
-        metric, points = self.metric, self.points
-        turns = np.arange(self.space.size) >= self.space.heavy
-        cos, sin = np.where(turns, np.cos(step), 1), np.where(turns, np.sin(step), step)
-        back = turns * sin
-        z = metric.whiten(points.noise)
-        momentum = self.rng.standard_normal(z.shape)
-        start = np.sum(momentum**2, axis=1) / 2 - points.log_density
-        kick = (metric.pull(points.extra) + turns * z) * step / 2
-        error, alive = np.zeros(len(z)), np.ones(len(z), bool)
-        for _ in range(steps):
-            momentum += kick
-            z, momentum = cos * z + sin * momentum, cos * momentum - back * z
-            before, points = points, self.space.evaluate(metric.place(z))
-            kick = (metric.pull(points.extra) + turns * z) * step / 2
-            momentum += kick
-            energy = np.einsum("ij,ij->i", momentum, momentum) / 2 - points.log_density
-            if (ended := alive & ~(np.abs(energy - start) < DIVERGENT)).any():
-                self.note(ended, error < SOUND, before, points)
-                alive &= ~ended
-                if not alive.any():
-                    break
-            if not alive.all():  # The rest wait at the centre, where nothing is slow.
-                z[~alive] = momentum[~alive] = kick[~alive] = 0
-            error = energy - start
-        return points, np.where(alive, error, np.inf)
-
-    def note(
-        self, ended: np.ndarray, sound: np.ndarray, before: Points, after: Points
-    ) -> None:
+    def note(self, end: Landing) -> None:
         """Sort trajectories that ended early. To leave the support is no divergence."""
-        crossed = ended & sound & ~(after.log_density < np.inf)
-        outside = ended & sound & (after.log_density == -np.inf)
-        self.divergences += int(np.sum(ended & ~crossed & ~outside))
+        abrupt = end.diverged & (end.error < SOUND)
+        crossed = abrupt & ~(end.log_density < np.inf)
+        outside = abrupt & (end.log_density == -np.inf)
+        self.divergences += int(np.sum(end.diverged & ~crossed & ~outside))
         if crossed.any():
-            self.crossings.append((before.take(crossed), after.take(crossed)))
+            self.crossings.append((end.before[crossed], end.noise[crossed]))
 
-    def run(self, length: int, stride: int) -> Points:
-        """Move at least `length` times, and keep every `stride`-th state."""
-        visited = []
-        for _ in range(0, length, stride):
-            for _ in range(stride):
-                self.move()
-            visited.append(self.points)
-        return join_draws(visited)
+    def run(self, length: int, record: Record) -> Points:
+        """Move so many times, and give the last states: enough to fit a metric to."""
+        recent = deque(maxlen=max(MAX_RECENT // self.points.noise.size, FEWEST_RECENT))
+        for _ in range(length):
+            self.move()
+            record.add(self.points)
+            recent.append(self.points._replace(values={}))
+        return join_draws(recent)
 
     def adapt(self, length: int, together: bool = False) -> Points:
         """Move while finding the step: at first each chain's, so that none is stuck."""
@@ -125,7 +120,7 @@ class Chains:
             excess = (chance.mean() if together else chance) - ACCEPTANCE
             change = np.exp(excess / np.sqrt(1 + index / 2))
             self.step = np.minimum(self.step * change, self.longest)
-            visited.append(self.points)
+            visited.append(self.points._replace(values={}))
             logs.append(np.log(self.step))
         self.step = np.exp(np.mean(logs[length // 2 :], axis=0))
         self.divergences, self.crossings = counts
@@ -140,6 +135,9 @@ class Chains:
 
 
 def choose(which: np.ndarray, a: Points, b: Points) -> Points:
+    if which.all():
+        return a
+
     def where(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.where(which.reshape(-1, *[1] * (x.ndim - 1)), x, y)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cvi.correct.chains import CHAINS
 from cvi.correct.error import (
     DISTINCT,
     ENOUGH_ESS,
@@ -12,8 +13,9 @@ from cvi.correct.error import (
     moment_gap,
     weighted_ess,
 )
-from cvi.correct.moves import MAX_KEPT, run_chains, starts, unvisited
-from cvi.correct.space import Points, Space, Watch
+from cvi.correct.moves import run_chains, starts, unvisited
+from cvi.correct.record import capacity
+from cvi.correct.space import Draws, Space, Watch
 from cvi.correct.undefined import behind_weights
 from cvi.correct.weights import Sample, draw, shared_ess
 
@@ -28,7 +30,6 @@ BUDGET = 2e11  # For the default aim, and in proportion for a higher one.
 DRAWS_PER_EFFECTIVE = 24  # The most that weights may take, which moves need as well.
 FEWEST_GRADIENTS = 6000  # With fewer, chains cannot give the verdict what it needs.
 MAX_STORED = 20_000_000  # The numbers in all weighted draws: 160 MB.
-CHAINS = 8  # Vehtari et al. (2021) ask for at least four.
 USABLE_ESS = 50  # With fewer effective draws, q itself is the better guess.
 
 
@@ -130,18 +131,18 @@ class Corrector:
 
     def can_move(self, size: int, work: float) -> bool:
         """Whether chains fit in memory and the budget, if a gradient takes `work`."""
-        return 2 * DISTINCT * size <= MAX_KEPT and FEWEST_GRADIENTS * work < self.budget
+        return capacity(size) >= 2 * DISTINCT and FEWEST_GRADIENTS * work < self.budget
 
     def move(
         self, space: Space, sample: Sample, report: Report
-    ) -> tuple[Points, Report]:
+    ) -> tuple[Draws, Report]:
         noise = starts(sample, CHAINS, self.rng)
         left = max(self.budget - self.spent, FEWEST_GRADIENTS * space.work)
-        points, report = run_chains(
+        draws, report = run_chains(
             space, noise, report, self.aim, left, self.rng, self.watch
         )
-        return points, replace(
-            report, missed=unvisited(sample, points.values, report.log_evidence)
+        return draws, replace(
+            report, missed=unvisited(sample, draws, report.log_evidence)
         )
 
     def salvage(self, space: Space, sample: Sample) -> Sample:

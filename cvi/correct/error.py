@@ -5,6 +5,7 @@ Effective draws in bulk and tails, and rank R-hat, are those of Vehtari et al. (
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ DISTINCT = 1000  # Values, so that 25 lie beyond each end of a 95% interval.
 MAX_BIAS = 3 / ENOUGH_ESS**0.5
 MAX_MISSED = (0.025 * 0.975 / ENOUGH_ESS) ** 0.5
 CHUNK = 500_000  # The numbers that are ranked at once, which bounds the memory.
+# Ranks are dear. In a larger site, so many entries are ranked for each plain measure.
+SUSPECTS = 100
 
 
 class Worst(NamedTuple):
@@ -88,11 +91,18 @@ class Report:
         return self.meets(ess) and not (self.bias and self.bias.value > ess**-0.5)
 
 
-def columns(draws: Draws) -> Iterator[tuple[np.ndarray, Callable[[int], str]]]:
-    """The entries that vary, some at a time as rows, with a way to name each."""
+def columns(
+    draws: Draws, suspicion: Callable[[np.ndarray], np.ndarray] | None = None
+) -> Iterator[tuple[np.ndarray, Callable[[int], str]]]:
+    """The entries that vary, some at a time as rows, with a way to name each.
+
+    Of a large site, it gives only those that are high in some row of `suspicion`.
+    """
     for site, x in draws.items():
         flat = x.reshape(len(x), -1)
         varying = np.flatnonzero((flat != flat[:1]).any(axis=0))
+        if suspicion and len(varying) > 5 * SUSPECTS:
+            varying = varying[suspects(flat, varying, suspicion)]
         for start in range(0, len(varying), step := max(CHUNK // len(x), 1)):
             chosen = varying[start : start + step]
 
@@ -100,6 +110,30 @@ def columns(draws: Draws) -> Iterator[tuple[np.ndarray, Callable[[int], str]]]:
                 return entry(at[0], at[1], at[2][row])
 
             yield np.ascontiguousarray(flat[:, chosen].T), name
+
+
+@np.errstate(all="ignore")
+def suspects(
+    flat: np.ndarray, among: np.ndarray, suspicion: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Places among some columns; `suspicion` sees them standardised. NaN is high."""
+    scores, step = [], max(CHUNK // len(flat), 1)
+    for start in range(0, flat.shape[1], step):
+        x = flat[:, start : start + step] - flat[:, start : start + step].mean(axis=0)
+        x /= np.sqrt(np.einsum("ij,ij->j", x, x) / len(x))
+        scores.append(suspicion(x))
+    return np.unique(np.argsort(np.hstack(scores)[:, among])[:, -SUSPECTS:])
+
+
+def slowness(x: np.ndarray, chains: int) -> np.ndarray:
+    """Of x and of |x|: how far half-chains disagree, and the first autocorrelation."""
+    length, found = len(x) // chains // 2, []
+    for h in (x, np.abs(x)):
+        means = h[: 2 * length * chains].reshape(2, length, chains, -1).mean(axis=1)
+        level = means.mean(axis=(0, 1)) ** 2
+        lagged = np.einsum("ij,ij->j", h[chains:], h[:-chains]) / (len(h) - chains)
+        found += [means.var(axis=(0, 1)) / (1 - level), (lagged - level) / (1 - level)]
+    return np.array(found)
 
 
 def entry(site: str, shape: tuple[int, ...], index: int) -> str:
@@ -113,7 +147,9 @@ def weighted_ess(draws: Draws, weights: np.ndarray) -> Worst:
     A function h has Var h / Σ w² (h − E h)² of them (Owen, 2013, section 9.3).
     """
     kish, found = 1 / np.sum(weights**2), []
-    for x, name in columns(draws):
+    for x, name in columns(
+        draws, lambda x: np.array([weights**2 @ h for h in (x, -x, x * x)])
+    ):
         w = weights[np.argsort(x, axis=1)]
         rank, squares = (np.cumsum(w, axis=1) - w / 2).clip(1e-12, 1 - 1e-12), w**2
         scores = ndtri(rank), *((t - TAIL) for t in (rank < TAIL, rank > 1 - TAIL))
@@ -129,7 +165,7 @@ def weighted_ess(draws: Draws, weights: np.ndarray) -> Worst:
 def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst]:
     """The fewest effective draws and the largest R-hat. The chains take turns."""
     fewest, largest = [], []
-    for x, name in columns(draws):
+    for x, name in columns(draws, partial(slowness, chains=chains)):
         rank = ranks(x)
         folded = ranks(np.abs(x - np.median(x, axis=1, keepdims=True)))
         bulk, spread, *tails = (
@@ -149,7 +185,7 @@ def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst]:
 def kurtosis(draws: Draws) -> float:
     """The largest of any latent."""
     found = [0.0]
-    for x, _ in columns(draws):
+    for x, _ in columns(draws, lambda x: np.square(x * x).mean(axis=0)[None]):
         with np.errstate(all="ignore"):
             squares = ((x - x.mean(axis=1)[:, None]) / x.std(axis=1)[:, None]) ** 2
         found.append(np.nan_to_num(squares**2).mean(axis=1).max())

@@ -4,7 +4,7 @@ It minimises the Fisher divergence, as nutpie's does, so it is exact from a few
 draws wherever the posterior is Gaussian, and adds no noise where q is already right.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,10 @@ PRIOR_DRAWS = 5  # How many draws q's own standard normal counts for.
 
 
 class Metric(NamedTuple):
-    """u = centre + scale · R z, where the symmetric R acts on the leading entries."""
+    """u = centre + scale · R z, where the symmetric R acts on the leading entries.
+
+    Its methods take rows of NumPy's arrays or of JAX's.
+    """
 
     centre: np.ndarray
     scale: np.ndarray
@@ -46,15 +49,15 @@ class Metric(NamedTuple):
         pull = metric.pull(slopes.mean(axis=0)[None])
         return metric._replace(centre=metric.place(pull)[0])
 
-    def place(self, z: np.ndarray) -> np.ndarray:
-        return self.centre + self.scale * leading(z, self.root)
+    def place(self, z: Any) -> Any:
+        return self.centre[None] + self.scale[None] * leading(z, self.root)
 
-    def whiten(self, noise: np.ndarray) -> np.ndarray:
-        return leading((noise - self.centre) / self.scale, self.inverse)
+    def whiten(self, noise: Any) -> Any:
+        return leading((noise - self.centre[None]) / self.scale[None], self.inverse)
 
-    def pull(self, slopes: np.ndarray) -> np.ndarray:
+    def pull(self, slopes: Any) -> Any:
         """A gradient in u, as one in z."""
-        return leading(slopes * self.scale, self.root)
+        return leading(slopes * self.scale[None], self.root)
 
     @property
     def log_det(self) -> float:
@@ -65,10 +68,11 @@ def dense_size(size: int) -> int:
     return size if size <= MAX_CORRELATED else LEADING
 
 
-def leading(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def leading(x: Any, matrix: Any) -> Any:
     if len(matrix) == x.shape[1]:
         return x @ matrix
-    return np.hstack([x[:, : len(matrix)] @ matrix, x[:, len(matrix) :]])
+    parts = [x[:, : len(matrix)] @ matrix, x[:, len(matrix) :]]
+    return x.__array_namespace__().concat(parts, axis=1)
 
 
 def power(matrix: np.ndarray, exponent: float) -> np.ndarray:

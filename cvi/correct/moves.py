@@ -18,6 +18,7 @@ from cvi.correct.error import (
 )
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
+from cvi.correct.record import Record, capacity
 from cvi.correct.space import Draws, Points, Space, Watch, join_draws, log_normal
 from cvi.correct.undefined import behind_moves
 from cvi.correct.weights import Sample
@@ -30,8 +31,7 @@ HEAVIEST = 100  # The weighted draws that are held against the chains.
 CAUTION = 0.6  # By which divergences shorten the step.
 BRISK = 5.0  # Draws for each effective one, beyond which trajectories are lengthened.
 HOPELESS = 4.0  # Chains that would need so many times what is left of the budget stop.
-MAX_CALLS = 150_000  # For each 1,000 effective draws, however cheap a gradient is.
-MAX_KEPT = 30_000_000  # The numbers in all draws, 240 MB; beyond it they are thinned.
+MAX_CALLS = 300_000  # For each 1,000 effective draws, however cheap a gradient is.
 
 
 def starts(sample: Sample, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -68,7 +68,7 @@ def run_chains(
     budget: float,
     rng: np.random.Generator,
     watch: Watch,
-) -> tuple[Points, Report]:
+) -> tuple[Draws, Report]:
     """Start a chain at each row of `noise`, and go on to `aim` effective draws."""
     count, step = len(noise), np.full(len(noise), 0.5 / space.size**0.125)
     metric = Metric.standard(space.size)
@@ -77,23 +77,21 @@ def run_chains(
     for length in WINDOWS:
         if chains.spent < budget / 4:
             chains.tune(chains.adapt(length).take(slice(length * 2, None)))
-    rounds, length, stride, made = [], FIRST_ROUND, 1, 0
+    rows = int(capacity(space.size) * aim / DISTINCT)
+    record, length = Record(count, rows), FIRST_ROUND
     while True:
         chains.step[:] = np.median(chains.step)
         chains.adapt(SETTLE, together=True)
-        if not rounds:
-            chains.divergences, chains.crossings, made = 0, [], 0
+        if not record.made:
+            chains.divergences, chains.crossings = 0, []
         left = (budget - chains.spent) / (chains.steps * chains.call)
         length = int(max(min(length, left), SETTLE))
-        while (made + length * count) * space.size > MAX_KEPT * stride * aim / DISTINCT:
-            rounds, stride = [thin(x, 2, count) for x in rounds], 2 * stride
-        before, last = chains.divergences, chains.run(length, stride)
+        before, last = chains.divergences, chains.run(length, record)
         divergent = (chains.divergences - before) / (length * count)
-        rounds.append(last._replace(extra=None))
-        made, points = made + length * count, join_draws(rounds)
-        report = measure(chains, points, made, report)
+        made, draws = record.made, record.draws
+        report = measure(chains, record, report)
         # The sd of a long tail rests on few draws, so it gets more if they are cheap.
-        long = chains.spent < budget / 4 and kurtosis(points.values) > LONG_TAIL
+        long = chains.spent < budget / 4 and kurtosis(draws) > LONG_TAIL
         goal = aim * (1 + long)
         if report.meets(goal) or report.undefined or length + 1 > left:
             break
@@ -103,17 +101,13 @@ def run_chains(
         if divergent > MAX_MISSED / 3:
             chains.longest = CAUTION * chains.step[0]
         if report.divergent > 3 * MAX_MISSED:  # Too many to be outnumbered later.
-            rounds, length = [], FIRST_ROUND
+            record, length = Record(count, rows), FIRST_ROUND
         if made / count * (shortfall(report, ENOUGH_ESS) - 1) > HOPELESS * left:
             break
         chains.tune(last)
         chains.stretch = lengthened(chains.stretch, report, made)
     log_z, error = bridged(chains, last)
-    return points, replace(report, log_evidence=log_z, log_evidence_error=error)
-
-
-def thin(points: Points, stride: int, count: int) -> Points:
-    return points.take(np.arange(len(points.noise)) // count % stride == 0)
+    return draws, replace(report, log_evidence=log_z, log_evidence_error=error)
 
 
 def shortfall(report: Report, ess: float) -> float:
@@ -128,9 +122,9 @@ def lengthened(old: float, report: Report, made: int) -> float:
     return float(min(old * np.clip(made / report.ess.value / BRISK, 1, 4) ** 0.5, 3))
 
 
-def measure(chains: Chains, points: Points, made: int, report: Report) -> Report:
-    ess, rhat = chain_error(points.values, len(chains.step))
-    undefined = None
+def measure(chains: Chains, record: Record, report: Report) -> Report:
+    ess, rhat = chain_error(record.draws, record.chains)
+    made, undefined = record.made, None
     if chains.crossings:
         undefined = behind_moves(chains.space, *join_draws(chains.crossings), made)
     return replace(
@@ -139,7 +133,7 @@ def measure(chains: Chains, points: Points, made: int, report: Report) -> Report
         ess=ess,
         rhat=rhat,
         divergent=chains.divergences / made,
-        distinct=len(np.unique(points.noise[:, 0])),
+        distinct=record.distinct,
         bias=None,
         undefined=undefined,
     )

@@ -45,15 +45,14 @@ def behind_weights(space: Space, sample: Sample) -> Undefined | None:
 
 
 def behind_moves(
-    space: Space, before: Points, after: Points, trajectories: int
+    space: Space, inner: np.ndarray, outer: np.ndarray, trajectories: int
 ) -> Undefined | None:
     """Count the trajectories that met a NaN, by how much density was left there."""
     rows = slice(min(MOST_POINTS, space.batch))
-    last = edge(space, before.noise[rows], after.noise[rows])
-    left = np.exp((last.log_density - before.log_density[rows]).clip(max=0))
-    return finding(
-        left.mean() * len(before.noise) / trajectories, after.take(np.argmax(left))
-    )
+    before, after = space.evaluate(inner[rows]), space.evaluate(outer[rows])
+    last = edge(space, before.noise, after.noise)
+    left = np.exp((last.log_density - before.log_density).clip(max=0))
+    return finding(left.mean() * len(inner) / trajectories, after.take(np.argmax(left)))
 
 
 def finding(share: float, point: Points) -> Undefined | None:

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from cvi.devices.arrays import Tree
 from cvi.devices.evenly import gather_evenly
-from cvi.graph.primitives import bind, interpret, nested
+from cvi.graph.primitives import CALLS, bind, interpret, nested
 
 Aval = Any  # JAX's abstract value: a shape and a dtype.
 NodeValue = Any  # Of a node: an array of any kind, a tracer or a Python number.
@@ -108,6 +108,13 @@ def splice(
     return interpret(
         jaxpr, [*captured, *inputs], step, lambda x: Node(x.aval, constant=x.val)
     )
+
+
+def inlined(call: Equation) -> list[Node]:
+    """The results of a call, by its body and without any derivative rule of its own."""
+    body = call.params[CALLS.get(call.name, "call_jaxpr")]
+    closed = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+    return splice(closed, call.inputs)
 
 
 def add_equation(

@@ -42,7 +42,7 @@ from cvi.infer.progress import Progress
 from cvi.infer.resume import flatten, restore
 from cvi.plan.apart import Index, Parts
 from cvi.plan.choose import constant_factors
-from cvi.plan.field import is_linear
+from cvi.plan.free import is_linear
 from cvi.posterior.part import Draws
 from cvi.posterior.particles import DrawnField, Particles
 from cvi.posterior.posterior import Posterior

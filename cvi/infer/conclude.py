@@ -17,7 +17,7 @@ from cvi.correct.examine import examine, locate
 from cvi.correct.improper import find_improper
 from cvi.correct.joint.collapsed import with_field_draws
 from cvi.correct.joint.maps import View
-from cvi.correct.joint.outcome import Outcome, as_draws
+from cvi.correct.joint.outcome import Outcome, as_draws, has_closed_form
 from cvi.correct.joint.whole import (
     correct_joint,
     is_large,
@@ -95,7 +95,7 @@ class Ending:
         """Give q as it stands, with the draws that so many seconds allow."""
         search, joint, outcome = self.search, self.program.plan.joint, None
         view = View(self.program.maps, search.inputs, search.best.state.q)
-        if joint.outer.size:
+        if not has_closed_form(joint):
             outcome = some_draws(view, search.rng, time.monotonic() + seconds)
         elif joint.field:
             outcome = solved(view)

@@ -98,11 +98,11 @@ class CVI:
         with working(), Interrupts() as interrupts:
             plan, source = self._read((args, kwargs), rng)
             with Progress(interrupts, self.progress_bar) as progress:
-                fit = self._fit(plan(choices), source, rng, progress)
-                if fit is None:  # No start had an ELBO, so there was no fit to judge.
-                    route = plan(choices._replace(field=False))
-                    fit = self._fit(route, source, rng, progress)
-        assert fit
+                route = plan(choices)
+                # If no start has an ELBO, there is no fit to judge.
+                while (fit := self._fit(route, source, rng, progress)) is None:
+                    assert isinstance(route, Route)
+                    route = plan(route.program.plan.narrower())
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
         return fit

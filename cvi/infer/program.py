@@ -86,7 +86,7 @@ def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
     if program.plan.lacks_innovations(reading.data):
         return prepare(reading, choices._replace(states=False))
     if not (inputs := program.plan.inputs(reading.data)):
-        return prepare(reading, choices._replace(field=False))
+        return prepare(reading, program.plan.narrower())
     if rows := next(filter(is_sharded, inputs.data), None):
         program = on_mesh(model, program, rows.mesh, rows.length)
     elif is_on_host(inputs):

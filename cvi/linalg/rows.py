@@ -12,6 +12,8 @@ import numpy as np
 from cvi.devices.arrays import AnyArray
 from cvi.devices.evenly import extend, missing_rows
 
+MAX_UNROLLED = 4  # The longest sum that is written out; the code grows with it.
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Rows:
         if self.columns:
             parts.append(jnp.matmul(self.dense, take(x, self.columns)))
         if self.index.shape[1]:
-            parts.append(jnp.sum(self.value * self.align(gather(x, self.index)), -1))
+            parts.append(contract(self.value, self.align(gather(x, self.index)), -1))
         return sum_of(parts) if parts else jnp.zeros(self.shape, x.dtype)
 
     def rmatvec(self, v: jax.Array) -> jax.Array:
@@ -128,30 +130,40 @@ def bundle(members: Sequence[Rows]) -> Rows:
 
 
 # These take arrays of shape (rows, width) or, for bundles, (rows, k, width). They
-# multiply and sum, since XLA makes a library call of each small matrix product.
+# multiply and add, since XLA makes a library call of a small product or reduction.
 
 
 def weigh(weight: jax.Array | None, x: jax.Array) -> jax.Array:
     """W x, by row."""
     if weight is None:
         return x
-    return apply(weight, x) if x.ndim > 2 else x * weight[:, None]
+    if weight.ndim > 1:
+        return apply(weight, x)
+    return x * jnp.expand_dims(weight, range(1, x.ndim))
 
 
 def apply(x: jax.Array, matrix: jax.Array) -> jax.Array:
     """x M, with a matrix for each row."""
-    return jnp.sum(x[..., None] * (matrix[:, None] if x.ndim > 2 else matrix), -2)
+    return contract(x[..., None], matrix[:, None] if x.ndim > 2 else matrix, -2)
 
 
 def outer(x: jax.Array, y: jax.Array) -> jax.Array:
     """xᵀ y, by row."""
-    products = x[..., :, None] * y[..., None, :]
-    return products.sum(1) if x.ndim > 2 else products
+    x, y = x[..., :, None], y[..., None, :]
+    return contract(x, y, 1) if x.ndim > 3 else x * y
 
 
 def inner(x: jax.Array, y: jax.Array) -> jax.Array:
     """x yᵀ, by row."""
-    return jnp.sum(x[:, :, None] * y[:, None] if x.ndim > 2 else x * y, -1)
+    return contract(x[:, :, None], y[:, None], -1) if x.ndim > 2 else contract(x, y, -1)
+
+
+def contract(x: AnyArray, y: AnyArray, axis: int) -> jax.Array:
+    """Σ x y along an axis that both have in full."""
+    if not 0 < x.shape[axis] <= MAX_UNROLLED:
+        return jnp.sum(x * y, axis)
+    pairs = zip(*(jnp.unstack(z, axis=axis) for z in (x, y)), strict=True)
+    return sum_of([a * b for a, b in pairs])
 
 
 def sum_of(parts: list[jax.Array]) -> jax.Array:

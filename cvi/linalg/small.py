@@ -10,9 +10,7 @@ import numpy as np
 
 from cvi.devices.batching import LAPACK_CAN_DEADLOCK, batched
 from cvi.linalg.dense import nan_unless, pivots_are_sound, solve_lower
-from cvi.linalg.rows import sum_of
-
-MAX_UNROLLED = 4  # The widest such matrix; the code to compile grows with the width.
+from cvi.linalg.rows import MAX_UNROLLED, sum_of
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:

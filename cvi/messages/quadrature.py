@@ -1,4 +1,4 @@
-"""Gauss-Hermite expectations of a likelihood whose rows each have one predictor."""
+"""Expectations by quadrature, of a likelihood whose terms have few predictors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ from jax import Array
 
 from cvi.devices.batching import batch_size, batched
 from cvi.graph.analyse.predictor import Predictor
-from cvi.graph.expression import ancestry, computes
+from cvi.graph.expression import Node, ancestry, computes
 from cvi.graph.model import Data, Factor, Model, Values
+from cvi.linalg.rows import apply
 
 MIN_NODES = 8  # However many rows: exact for polynomials up to degree 15.
 # Budgets, as rows times nodes and as the most nodes: for one integral, and for one at
@@ -21,7 +22,7 @@ MIN_NODES = 8  # However many rows: exact for polynomials up to degree 15.
 SINGLE, REPEATED = (200_000, 96), (30_000, 32)
 
 T = TypeVar("T")
-LogLikelihood = Callable[[Array], Array]  # From predictors to log densities, by row.
+LogLikelihood = Callable[[Array], Array]  # From predictors to log densities, by term.
 
 
 def hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -32,17 +33,43 @@ def hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Pseudo(NamedTuple):
-    """Gaussian pseudo-observations t(f) = exp(shift · f − ½ precision · f²)."""
+    """Gaussian pseudo-observations t(f) = exp(shift · f − ½ f · precision · f).
+
+    Each term has a number of each or, with k predictors, a vector and a k × k matrix.
+    """
 
     shift: Any  # NumPy's arrays at a start, and JAX's after it.
     precision: Any
 
+    @property
+    def bundled(self) -> bool:
+        return np.ndim(self.precision) > 2
+
+    @property
+    def diagonal(self) -> Any:
+        return self.precision.diagonal(0, 1, 2) if self.bundled else self.precision
+
+    def times(self, f: Any) -> Any:
+        """precision · f."""
+        if self.bundled:
+            return apply(f, self.precision)
+        return self.precision * f
+
+    def slope(self, f: Array) -> Array:
+        return self.shift - self.times(f)
+
     def log_density(self, f: Array) -> Array:
-        return (self.shift - self.precision * f / 2) * f
+        """It has an entry for each predictor."""
+        return (self.shift - self.times(f) / 2) * f
+
+    def scaled(self, gain: Array | float) -> "Pseudo":
+        if isinstance(gain, float) and gain == 1:
+            return self
+        return Pseudo(gain * self.shift, gain * self.precision)
 
 
 class Marginals(NamedTuple):
-    """The Gaussian distribution of each row's predictor."""
+    """The Gaussian distribution of each term's predictors."""
 
     mean: Array
     variance: Array
@@ -56,28 +83,38 @@ class Marginals(NamedTuple):
     def sd(self) -> Array:
         return jnp.sqrt(jnp.maximum(self.variance, self.floor))
 
-    def at(self, node: Array) -> Array:
-        return self.mean + node * self.sd
+    def norm(self, precision: Array) -> Array:
+        """Of each term's precision, in units of the marginal's own."""
+        if self.mean.ndim == 1:
+            return jnp.abs(precision * self.variance)
+        product = apply(precision, self.variance)
+        return jnp.sqrt(jnp.abs(jnp.sum(product * product.mT, (1, 2))))
 
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """A factor that sees the field through one predictor per row."""
+    """A factor that sees the field through one predictor for each term."""
 
     model: Model
     factor: Factor
     predictor: Predictor
     repeated: bool  # Whether outer latents call for many integrals.
+    precision: Node | None = None  # Of its Gaussian residuals, if θ alone sets that.
 
     @property
     def rows(self) -> int:
-        return self.predictor.node.size
+        return self.predictor.shape[0]
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The predictors, each with an element for every term."""
+        return self.predictor.members or (self.predictor.node,)
 
     @cached_property
     def parametric(self) -> bool:
         """Whether it depends on an unknown other than through its predictor."""
         node = self.predictor.node
-        equations = ancestry([self.factor.log_prob], {node})
+        equations = ancestry([self.predictor.rows], {node})
         inputs = (x for e in equations for x in e.inputs if x is not node)
         return any(x.unknowns and not x.equation for x in inputs)
 
@@ -85,28 +122,46 @@ class Likelihood:
     def reverse_only(self) -> bool:
         return computes([self.factor.log_prob], "custom_vjp_call")
 
+    @property
+    def budget(self) -> int:
+        """Of nodes."""
+        evaluations, most = REPEATED if self.repeated else SINGLE
+        return min(evaluations // self.factor.log_prob.size, most)
+
     @cached_property
     def rule(self) -> tuple[np.ndarray, np.ndarray]:
         """Nodes and weights; an even number, as gradients can be wrong at zero."""
-        evaluations, most = REPEATED if self.repeated else SINGLE
-        count = np.clip(evaluations // self.factor.log_prob.size, MIN_NODES, most)
-        return hermite(count // 2 * 2)
+        return hermite(max(self.budget, MIN_NODES) // 2 * 2)
 
     def bind(self, data: Data, values: Values) -> LogLikelihood:
         def log_likelihood(f: Array) -> Array:
             replace = {self.predictor.node: f.reshape(self.predictor.node.shape)}
-            rows = self.model.evaluate(self.factor.log_prob, data, values, replace)
-            return self.predictor.collect(rows).ravel()
+            rows = self.model.evaluate(self.predictor.rows, data, values, replace)
+            return self.predictor.collect(rows)
 
         return log_likelihood
 
+    def gain(self, data: Data, values: Values) -> Array | float:
+        """The factor by which θ scales the pseudo-observations."""
+        if self.precision is None:
+            return 1.0
+        return jnp.exp(
+            jnp.log(self.model.evaluate(self.precision, data, values)).mean()
+        )
+
     def weights(self, data: Data, values: Values) -> Array:
         """How much each predictor counts, by its rows' masks and scales."""
+        if self.predictor.rows is not self.factor.log_prob:
+            return jnp.ones(())
         weight = self.model.evaluate(self.factor.weight, data, values)
         rows = jnp.broadcast_to(
             1.0 if weight is None else weight, self.factor.log_prob.shape
         )
-        return self.predictor.collect(rows).ravel()
+        return self.predictor.collect(rows)
+
+    def isotropic(self, centre: np.ndarray, precision: float) -> Pseudo:
+        """Independent observations of each predictor, on the host."""
+        return Pseudo(precision * centre, np.full(self.rows, precision))
 
     def with_slopes(self, function: LogLikelihood, f: Array) -> tuple[Array, Array]:
         """A function by row and its slopes; forward mode is faster where it exists."""
@@ -117,10 +172,12 @@ class Likelihood:
 
     def at_nodes(self, function: Callable[[Array], T], f: Marginals) -> T:
         """Evaluate a function of the predictors at every node."""
-        batch = batch_size(self.factor.log_prob.size / 2)
-        return batched(
-            lambda node: function(f.at(node)), jnp.array(self.rule[0]), batch
-        )
+        batch, place = batch_size(self.factor.log_prob.size / 2), self.placing(f)
+        return batched(lambda z: function(place(z)), jnp.array(self.rule[0]), batch)
+
+    def placing(self, f: Marginals) -> Callable[[Array], Array]:
+        """From a node of the rule to the predictors there."""
+        return lambda node: f.mean + node * f.sd
 
     def expectation(self, log_likelihood: LogLikelihood, f: Marginals) -> Array:
         return self.at_nodes(lambda x: log_likelihood(x).sum(), f) @ self.rule[1]

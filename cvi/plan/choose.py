@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class Choices(NamedTuple):
     groups: tuple[tuple[str, ...], ...] = ()
     field: bool = True  # Whether to look for one.
     states: bool = True  # Whether it may hold the states of recurrences.
+    bundles: bool = True  # Whether its terms may have several predictors.
     wide: bool = False  # Whether to take the widest, rather than the safest.
     conditional: bool = True  # Whether it may be conditional on family blocks.
 
@@ -119,6 +120,10 @@ class Plan:
         order = TopologicalSorter({name: x.given for name, x in blocks.items()})
         return [blocks[name] for name in order.static_order() if name in blocks]
 
+    def narrower(self) -> Choices:
+        """What to fall back on if this plan's field cannot be used."""
+        return self.choices._replace(field=not self.joint.plain, bundles=False)
+
     def centring(self, data: Data) -> dict[str, Any]:
         """The layout that a search begins with, less the field's structure."""
         return {OUTER: self.joint.centring(data)}
@@ -137,7 +142,11 @@ class Plan:
         joint = self.joint
         held = held_by_family(self.model, joint.sites, self.choices)
         names = in_model_order(self.model, set(joint.sites) - held)
-        field = widest_field(self.model, names) if joint.outer.size else None
+        field = (
+            widest_field(self.model, names)
+            if joint.outer.size and joint.plain
+            else None
+        )
         larger = field and set(field.packing.names) & set(joint.outer.names)
         return StructureFinder(field) if field and larger else None
 
@@ -233,7 +242,9 @@ def by_family(
 
 
 def field_among(model: Model, names: Sequence[str], choices: Choices) -> Field | None:
-    find = widest_field if choices.wide else find_field
+    find = (
+        widest_field if choices.wide else partial(find_field, bundles=choices.bundles)
+    )
     held = held_by_family(model, names, choices)
     free = [name for name in names if name not in held]
     field = find(model, free) if choices.field else None

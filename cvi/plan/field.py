@@ -1,39 +1,42 @@
 """Find the Gaussian field among a model's latents, and its precision structure."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from numpyro.distributions import ImproperUniform, constraints
+from numpyro.distributions import ImproperUniform, Unit
 
 from cvi.blocks.conditional import Field
 from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.predictor import find_predictor
 from cvi.graph.analyse.summands import split_factor
-from cvi.graph.model import Factor, Latent, Model
+from cvi.graph.model import Factor, Model
 from cvi.graph.packing import Packing
-from cvi.graph.supports import unwrapped
+from cvi.messages.cubature import BundledLikelihood
 from cvi.messages.quadrature import Likelihood
+from cvi.plan.free import is_linear, on_free_scale, stands_free
 
 # A likelihood that may not be log-concave makes pseudo-observations fragile, so it must
 # bring at least this many latents into the field.
 FOR_ANY_LIKELIHOOD = 6
 # Latents whose prior is not Gaussian are better reweighted, up to about this many.
 FOR_ANY_PRIOR = 60
+# Terms of several predictors cost more still, so they must bring in so many latents.
+FOR_BUNDLES = 16
+# A site with fewer entries is taken to be shared by all terms, as their scale is.
+FEWEST_GROUPS = 8
 
 
-def is_linear(model: Model, latent: Latent) -> bool:
-    """Whether a latent lives in a linear space, and bounds no other."""
-    real = type(unwrapped(latent.support)) in (
-        type(constraints.real),
-        constraints.zero_sum,
-    )
-    return real and not any(latent.name in x.bounds for x in model.latents.values())
+def linear_among(model: Model, names: Sequence[str]) -> list[str]:
+    latents = (model.latents[name] for name in names)
+    return [x.name for x in latents if is_linear(x) and stands_free(model, x)]
 
 
 def has_gaussian_prior(model: Model, name: str) -> bool:
+    """On the unconstrained scale. A flat one counts, if that is the latent's own."""
     prior = model.factors[name]
-    pieces = split_factor(prior, frozenset([name]))
-    return prior.kind is ImproperUniform or all("residual" in x.terms for x in pieces)
+    if prior.kind is ImproperUniform:
+        return is_linear(model.latents[name])
+    return all("residual" in x.terms for x in split_factor(prior, frozenset([name])))
 
 
 def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
@@ -45,47 +48,106 @@ def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
     return free and is_affine(factor.terms["residual"], names)
 
 
-def as_field(model: Model, names: Sequence[str], concave: bool) -> Field | None:
+def as_likelihood(
+    model: Model, factor: Factor, names: frozenset[str]
+) -> Likelihood | None:
+    if not (predictor := find_predictor(factor, names)):
+        return None
+    precision = factor.terms["precision"] if "residual" in factor.terms else None
+    if precision and (not precision.unknowns or precision.unknowns & names):
+        precision = None
+    kind = BundledLikelihood if predictor.members else Likelihood
+    return kind(model, factor, predictor, len(names) < len(model.latents), precision)
+
+
+def as_field(model: Model, names: Sequence[str]) -> Field | None:
     """The field of these latents, if every factor on them allows it."""
+    curved = tuple(name for name in names if not is_linear(model.latents[name]))
+    model = on_free_scale(model, curved) if curved else model
     gaussian, likelihoods, members = [], [], frozenset(names)
-    repeated = len(names) < len(model.latents)
     split = (split_factor(factor, members) for factor in model.factors_of(names))
     for factor in itertools.chain(*split):
         if not factor.log_prob.size:
             continue
         if is_gaussian(factor, members):
             gaussian.append(factor)
-        elif (
-            found := find_predictor(factor, members)
-        ) and found.log_concave >= concave:
-            likelihoods.append(Likelihood(model, factor, found, repeated))
+        elif found := as_likelihood(model, factor, members):
+            likelihoods.append(found)
         else:
             return None
-    if not gaussian and not likelihoods:
+    # A field that is all Gaussian is stored in closed form, which needs linear latents.
+    if not likelihoods and (curved or not gaussian):
         return None
-    return Field(model, Packing.of(model, names), tuple(gaussian), tuple(likelihoods))
+    packing = Packing.of(model, names)
+    return Field(model, packing, tuple(gaussian), tuple(likelihoods), curved)
 
 
-def grow(model: Model, candidates: Sequence[str], concave: bool) -> Field | None:
-    """Add candidates, largest first, for as long as they make a field."""
+def grow(
+    model: Model,
+    candidates: Sequence[str],
+    allows: Callable[[Field, Field | None, str], bool],
+) -> Field | None:
+    """Add candidates, largest first, if a rule allows the field that each makes."""
     field, chosen = None, []
     for name in sorted(candidates, key=lambda name: -model.latents[name].node.size):
         members = [other for other in candidates if other in (*chosen, name)]
-        if larger := as_field(model, members, concave):
+        if (larger := as_field(model, members)) and allows(larger, field, name):
             field, chosen = larger, members
     return field
 
 
-def find_field(model: Model, names: Sequence[str]) -> Field | None:
+def is_plain(larger: Field, *_: object) -> bool:
+    return larger.plain
+
+
+def is_concave(larger: Field, *_: object) -> bool:
+    return larger.plain and all(x.predictor.log_concave for x in larger.likelihoods)
+
+
+def is_worth_bundles(larger: Field, field: Field | None, name: str) -> bool:
+    """A site of groups may add predictors; a shared site, and a prior's scale, may not.
+
+    Pseudo-observations would not follow a scale into its funnel, as θ does. Scales that
+    are many and Gaussian themselves, as a volatility is, make none.
+    """
+    size, before = larger.model.latents[name].node.size, field.gaussian if field else ()
+    if size < FEWEST_GROUPS:
+        return (
+            bool(field) and name not in larger.curved and width(larger) <= width(field)
+        )
+    priors = (f for f in before if not f.observed or f.kind is Unit)
+    scales = any(name in f.terms["precision"].unknowns for f in priors)
+    smooth = size >= FOR_ANY_PRIOR and has_gaussian_prior(larger.model, name)
+    return smooth or not scales
+
+
+def width(field: Field) -> int:
+    return sum(len(x.nodes) for x in field.likelihoods)
+
+
+def find_field(
+    model: Model, names: Sequence[str], bundles: bool = True
+) -> Field | None:
     """Take the safest field, unless a bolder one is larger by enough."""
-    linear = [name for name in names if is_linear(model, model.latents[name])]
-    gaussian = [name for name in linear if has_gaussian_prior(model, name)]
-    best = grow(model, gaussian, concave=True)
-    for candidates, gain in ((gaussian, FOR_ANY_LIKELIHOOD), (linear, FOR_ANY_PRIOR)):
-        field = grow(model, candidates, concave=False)
-        if field and field.packing.size >= (best.packing.size if best else 0) + gain:
-            best = field
+    linear = linear_among(model, names)
+    free = [name for name in names if stands_free(model, model.latents[name])]
+    best = grow(model, with_gaussian_priors(model, linear), is_concave)
+    bolder = [
+        (with_gaussian_priors(model, linear), is_plain, FOR_ANY_LIKELIHOOD),
+        (linear, is_plain, FOR_ANY_PRIOR),
+        (with_gaussian_priors(model, free), is_worth_bundles, FOR_BUNDLES),
+        (free, is_worth_bundles, FOR_ANY_PRIOR),
+    ]
+    for candidates, allows, gain in bolder[: None if bundles else 2]:
+        needed = (best.packing.size if best else 0) + gain
+        if Packing.of(model, candidates).size >= needed:
+            field = grow(model, candidates, allows)
+            best = field if field and field.packing.size >= needed else best
     return best
+
+
+def with_gaussian_priors(model: Model, names: Sequence[str]) -> list[str]:
+    return [name for name in names if has_gaussian_prior(model, name)]
 
 
 def widest_field(model: Model, names: Sequence[str]) -> Field | None:
@@ -94,8 +156,7 @@ def widest_field(model: Model, names: Sequence[str]) -> Field | None:
     From a start, Monte Carlo does not find the narrow ridge that a lopsided
     design gives a likelihood with heavy tails. Pseudo-observations do.
     """
-    linear = [name for name in names if is_linear(model, model.latents[name])]
-    field = grow(model, linear, concave=False)
+    field = grow(model, linear_among(model, names), is_plain)
     if not field or field.packing.size < 2:
         return None
     observed = (x for x in field.likelihoods if x.factor.observed)

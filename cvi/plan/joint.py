@@ -108,12 +108,15 @@ def describe_joint(joint: Joint, structure: Structure | None) -> Table:
         family = f"Gaussian, {structure.description}"
         why = "affine in every factor" + conditional
         latents += [
-            LatentRow(name, "field", family, why) for name in field.packing.names
+            LatentRow(
+                name, "field", family + ", unconstrained" * (name in field.curved), why
+            )
+            for name in field.packing.names
         ]
         why = "Gaussian in the field" + conditional
         factors += [FactorRow(f.name, CLOSED_FORM, why) for f in field.gaussian]
-        why = "one affine predictor per row"
-        factors += [
-            FactorRow(x.factor.name, QUADRATURE, why) for x in field.likelihoods
-        ]
+        for x in field.likelihoods:
+            count = len(x.nodes)
+            why = f"{count} affine predictors" if count > 1 else "one affine predictor"
+            factors.append(FactorRow(x.factor.name, QUADRATURE, why + " per row"))
     return Table(tuple(latents), tuple(dict.fromkeys(factors)))

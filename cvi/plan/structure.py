@@ -47,7 +47,7 @@ class StructureFinder:
         columns = self.columns([term for term in terms if not is_wide(term[0])])
         indices, gram = fetch(self.survey(data, self.directions(columns)))
         patterns = [
-            linalg.Pattern(rows.columns, index, not factor.observed)
+            linalg.Pattern(rows.columns, index, not factor.observed, rows.bundled)
             for (rows, _), index, factor in zip(
                 terms, indices, self.factors, strict=False
             )

@@ -1,23 +1,27 @@
-"""Noise spaces written in NumPy, with no model and no fitted q behind them."""
+"""Noise spaces written by hand, with no model and no fitted q behind them."""
 
+from functools import partial
+
+import jax
 import numpy as np
 
+from cvi.correct.chains import with_trajectory
 from cvi.correct.correction import Corrector
 from cvi.correct.space import Points, Space
+from cvi.correct.trajectory import trajectory
 
 
-def space_of(size, log_density, slopes=None, work=10):
+def space_of(size, log_density, work=10):
     def evaluate(noise):
         with np.errstate(all="ignore"):
-            extra = slopes(noise) if slopes else None
-            return Points(noise, log_density(noise), {"x": noise}, extra)
+            return Points(noise, np.asarray(log_density(noise)), {"x": noise})
 
-    return Space(size, size, work, 8 if slopes else 256, evaluate)
+    return Space(size, size, work, 256, evaluate)
 
 
-def log_gamma(size):
+def log_gamma(u):
     """Skewed, with a wall on one side; it integrates to one."""
-    return space_of(size, lambda u: np.sum(u - np.exp(u), 1), lambda u: 1 - np.exp(u))
+    return (u - u.__array_namespace__().exp(u)).sum(axis=1)
 
 
 def corrector(seed=0, wanted=None):
@@ -29,7 +33,15 @@ def weighed(space, seed=0):
     return method.weigh(space, method.first_draws(space))
 
 
-def moved(space, seed=0, wanted=None):
-    method = corrector(seed, wanted)
+def moved(size, log_density, method=None):
+    """The density must be traceable."""
+    method, space = method or corrector(), space_of(size, jax.jit(log_density))
+    one = jax.value_and_grad(
+        lambda u: (log_density(u[None])[0], {"x": u}), has_aux=True
+    )
+    program = jax.jit(partial(trajectory, jax.vmap(one), 0))
     sample = method.first_draws(space)
-    return method.move(space, sample, method.report(space, sample))
+    report = method.report(space, sample)
+    space = with_trajectory(space, lambda launch: jax.device_get(program(launch)))
+    draws, report = method.move(space, sample, report)
+    return draws["x"], report

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,13 +7,19 @@ from scipy import stats
 
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
-from cvi.correct.space import log_normal
-from tests.correct.spaces import corrector, log_gamma, moved, space_of
+from cvi.correct.record import Record
+from cvi.correct.space import Points
+from tests.correct.spaces import corrector, log_gamma, moved
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def log_normal(u):
+    return -jnp.sum(u**2 + np.log(2 * np.pi), axis=1) / 2
 
 
 def test_chains_find_the_moments_and_evidence_of_a_skewed_target():
-    points, report = moved(log_gamma(30))
-    x, truth = points.values["x"], stats.loggamma(1)
+    (x, report), truth = moved(30, log_gamma), stats.loggamma(1)
     assert report.meets(1000) and report.distinct >= 1000
     np.testing.assert_allclose(x.mean(0), truth.mean(), atol=0.15)
     assert x.std(0).mean() == pytest.approx(truth.std(), rel=0.02)
@@ -20,46 +27,57 @@ def test_chains_find_the_moments_and_evidence_of_a_skewed_target():
 
 
 def test_chains_go_on_to_the_effective_draws_that_are_asked_for():
-    assert moved(log_gamma(2), wanted=8000)[1].ess.value >= 8000
+    assert moved(2, log_gamma, corrector(wanted=8000))[1].ess.value >= 8000
 
 
 def test_chains_in_two_modes_disagree_and_stop_early():
     def log_density(u):
-        return log_normal(8 * (np.abs(u) - 1.5))
+        return log_normal(8 * (jnp.abs(u) - 1.5))
 
-    space = space_of(1, log_density, lambda u: 64 * (1.5 * np.sign(u) - u))
     method = corrector()
-    sample = method.first_draws(space)
-    report = method.move(space, sample, method.report(space, sample))[1]
+    report = moved(1, log_density, method)[1]
     assert report.unmixed and not report.meets(400)
     assert method.spent < method.budget / 2
 
 
 def test_a_far_mode_that_only_the_weights_saw_is_reported():
     def log_density(u):
-        return np.logaddexp(log_normal(u), log_normal(u - 30) - 1)
+        return jnp.logaddexp(log_normal(u), log_normal(u - 30) - 1)
 
-    points, report = moved(space_of(1, log_density, lambda u: 30 * (u > 15) - u))
-    assert points.noise.max() < 10 and not report.meets(400)
+    x, report = moved(1, log_density)
+    assert x.max() < 10 and not report.meets(400)
     assert report.missed == (pytest.approx(0.27, abs=0.1), "x[0]")
 
 
 def test_a_nan_in_the_way_of_chains_is_a_finding():
     def log_density(u):
-        return np.where(u[:, 0] > 1, np.nan, log_normal(u))
+        return jnp.where(u[:, 0] > 1, np.nan, log_normal(u))
 
-    report = moved(space_of(2, log_density, np.negative))[1]
+    report = moved(2, log_density)[1]
     assert report.undefined.point["x"][0] > 1 and not report.meets(400)
 
 
 def test_a_wall_is_no_divergence():
     def log_density(u):
-        return np.where(u[:, 0] > 1, -np.inf, log_normal(u))
+        return jnp.where(u[:, 0] > 1, -np.inf, log_normal(u))
 
-    points, report = moved(space_of(2, log_density, np.negative))
+    x, report = moved(2, log_density)
     assert report.meets(1000) and not report.divergent
     mean = stats.truncnorm(-np.inf, 1).mean()
-    assert points.noise[:, 0].mean() == pytest.approx(mean, abs=0.08)
+    assert x[:, 0].mean() == pytest.approx(mean, abs=0.08)
+
+
+@given(st.integers(1, 200), st.integers(2, 30))
+def test_a_full_record_keeps_evenly_spaced_transitions(length, room):
+    record = Record(3, 3 * room)
+    for time in range(length):
+        state = time + np.arange(3)[:, None] / 4
+        record.add(Points(state, np.zeros(3), {"x": state}))
+    kept = record.draws["x"].reshape(-1, 3)
+    expected = np.arange(0, length, record.stride)[:, None] + np.arange(3) / 4
+    np.testing.assert_array_equal(kept, expected)
+    assert min(length, room // 2) <= len(kept) <= room
+    assert (record.made, record.distinct) == (3 * length, kept.size)
 
 
 @given(st.integers(1, 5), st.integers(0, 1000))

@@ -61,7 +61,7 @@ def test_the_proposal_has_the_density_that_it_claims(size, log_z, seed):
 
 
 def test_weights_integrate_a_skewed_target():
-    sample, report = weighed(log_gamma(2))
+    sample, report = weighed(space_of(2, log_gamma))
     mean = sample.posterior.values @ sample.points.noise
     np.testing.assert_allclose(mean, stats.loggamma(1).mean(), atol=0.06)
     assert report.meets(1000) and report.ess.where.startswith("x[")

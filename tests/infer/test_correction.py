@@ -232,6 +232,8 @@ def test_a_skewed_coefficient_beside_a_large_field_is_not_overlooked(monkeypatch
     rare = np.zeros((4, 4000))
     rare[0, :200] = 1
     data = {"rare": rare, "y": evidence.MANY["y"] * (1 - rare).astype(int)}
-    monkeypatch.setattr("cvi.correct.correction.MAX_KEPT", 0)  # Too large for chains.
+    monkeypatch.setattr(
+        "cvi.correct.correction.capacity", lambda _: 0
+    )  # Too large for chains.
     found = fit(model, data).diagnostics
     assert found.verdict == "doubtful" and "sd in 'b'" in found.reason

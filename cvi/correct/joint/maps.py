@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from cachetools import LRUCache
 from jax import Array
 from jax.stages import Wrapped
 
@@ -15,11 +16,13 @@ from cvi.blocks.conditional import FIELD
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import OUTER, Joint
 from cvi.blocks.summary import concentrate, log_fitted, places, summarise
-from cvi.correct.correction import CHAINS
+from cvi.correct.chains import with_trajectory
+from cvi.correct.joint.frozen import PROBES, Frozen, Stake, freeze, stake
 from cvi.correct.joint.probe import probe
 from cvi.correct.joint.profile import profile
-from cvi.correct.joint.transport import Centre, centre, firm, rounding, transport
+from cvi.correct.joint.transport import firm, lone_gaussian, rounding, transport
 from cvi.correct.space import Draws, Points, Space, join_draws, log_normal
+from cvi.correct.trajectory import Landing, Launch, trajectory
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size, batched
 from cvi.devices.compile import jit
@@ -30,7 +33,9 @@ from cvi.graph.analyse.hoist import hoist
 MAX_BATCH = 512  # Points in one call, beyond which its overhead no longer counts.
 SOLVER_REACH = 15.0  # Sds of q. Further out, an adaptive solver may hardly end.
 GRADIENT = 3  # The work of a gradient, in evaluations.
-FEW, MANY = 0.01, 10  # Calls of a program, relative to those of the step.
+FEW = 0.01  # Calls of a program, relative to those of the step.
+# A frozen map's squared distance from q's own, in sds, that chains hardly feel.
+MAX_MISFIT = 10.0
 
 
 def to_device(tree: Tree) -> Tree:
@@ -45,7 +50,8 @@ class Maps:
     compile: Callable[..., Any] = jit
     put: Callable[[Tree], Tree] = to_device
     probing: float | None = None  # The work to optimise `probe` for.
-    gradients: dict = field(default_factory=dict)
+    # One for q's own map, and one for a frozen map.
+    gradients: LRUCache = field(default_factory=lambda: LRUCache(2))
 
     @cached_property
     def work(self) -> float:
@@ -78,24 +84,33 @@ class Maps:
             partial(rounding, self.joint), FEW * self.joint.cost.work
         )
 
-    def differentiate(self, *arguments: Tree) -> tuple[Wrapped, Wrapped]:
-        """A program for what all gradients share, and one that takes it as `fixed`."""
+    def for_chains(self, *arguments: Tree) -> tuple[Wrapped, Wrapped]:
+        """A program for what all gradients share, and a trajectory that takes it."""
         leaves, tree = jax.tree.flatten(arguments)
-        if (key := (tree, tuple(map(np.shape, leaves)))) not in self.gradients:
-            one = jax.value_and_grad(
-                partial(transport, self.joint, True), 3, has_aux=True
-            )
-            before, after = lambda *_: [], lambda i, q, fixed, _, x: one(i, q, fixed, x)
-            if self.joint.field and not any(map(is_sharded, arguments[0].data)):
-                before, after = hoist(one, *arguments)
-            self.gradients.clear()
-            self.gradients[key] = (
-                self.compile(before, FEW * self.joint.cost.work),
-                self.over_points(
-                    lambda inputs, q, fixed, x: after(inputs, q, *fixed, x),
-                    MANY * self.joint.cost.work,
-                ),
-            )
+        if (key := (tree, tuple(map(np.shape, leaves)))) in self.gradients:
+            return self.gradients[key]
+        joint = self.joint
+        one = jax.value_and_grad(partial(transport, joint, True), 3, has_aux=True)
+        before, after = lambda *_: [], lambda i, q, fixed, _, x: one(i, q, fixed, x)
+        if joint.field and not any(map(is_sharded, arguments[0].data)):
+            before, after = hoist(one, *arguments)
+
+        def follow(inputs: Inputs, q: Q, shared: tuple, launch: Launch) -> Landing:
+            *fixed, (mean, root, log_det) = shared
+
+            def at(noise: Array) -> Tree:
+                point = noise.at[: len(mean)].set(mean + root @ noise[: len(mean)])
+                (density, values), slopes = after(inputs, q, *fixed, point)
+                slopes = slopes.at[: len(mean)].set(slopes[: len(mean)] @ root)
+                return (density + log_det, values), slopes
+
+            batch = batch_size(joint.cost.width / 4)
+            return trajectory(partial(batched, at, batch=batch), len(mean), launch)
+
+        self.gradients[key] = (
+            self.compile(before, FEW * joint.cost.work),
+            self.compile(follow, np.inf),
+        )
         return self.gradients[key]
 
     @cached_property
@@ -115,7 +130,13 @@ class Maps:
 
     @cached_property
     def centre(self) -> Wrapped:
-        return self.compile(partial(centre, self.joint), FEW * self.joint.cost.work)
+        return self.compile(
+            partial(lone_gaussian, self.joint), FEW * self.joint.cost.work
+        )
+
+    @cached_property
+    def stake(self) -> Wrapped:
+        return self.compile(partial(stake, self.joint), FEW * self.joint.cost.work)
 
     @cached_property
     def summarise(self) -> Wrapped:
@@ -144,6 +165,7 @@ class View:
     maps: Maps
     inputs: Inputs
     q: Q
+    frozen: Frozen | None = None  # In place of q's own map, which is then not used.
 
     @cached_property
     def outer(self) -> Gaussian:
@@ -180,19 +202,21 @@ class View:
         return self.maps.put((self.inputs, self.q))
 
     @cached_property
-    def centre(self) -> Centre:
-        return self.maps.centre(self.inputs, self.q, self.outer.mean)
+    def centre(self) -> Frozen:
+        """The field of a model without θ."""
+        return self.maps.centre(self.inputs, self.q)
 
     @property
-    def fixed(self) -> Centre | None:
-        return (
-            None if self.maps.joint.outer.size else self.centre._replace(predictors=())
-        )
+    def fixed(self) -> Frozen | None:
+        return self.frozen if self.maps.joint.outer.size else self.centre
 
     @cached_property
     def work(self) -> float:
-        """Of one point. With θ, the field is built and factorised at each."""
+        """Of one point. q's own map builds and factorises the field at each θ."""
         joint, work = self.maps.joint, self.maps.work
+        if self.frozen:
+            stored = sum(map(np.size, jax.tree.leaves(self.frozen)))
+            return work + stored / 2 + 100 * self.frozen.mean.size
         if not joint.field:
             return work
         solve = self.inputs.layout[FIELD].cost
@@ -200,15 +224,39 @@ class View:
             return 3 * work + solve / 2 + 100 * joint.field.packing.size
         return work + solve / joint.field.packing.size + 100 * joint.field.packing.size
 
-    def firm(self) -> "View":
-        """A q that is proper at every θ, as chains need."""
-        if not self.maps.joint.outer.size or FIELD not in self.q:
-            return self
-        pseudo = fetch(self.q[FIELD])
-        if all(np.all(t.precision >= 0) for t in pseudo):
-            return self
-        pseudo = list(map(firm, pseudo, fetch(self.centre.predictors)))
-        return replace(self, q={**self.q, FIELD: pseudo})
+    @cached_property
+    def probes(self) -> np.ndarray:
+        assert self.maps.joint.field
+        size = self.maps.joint.field.packing.size
+        return np.random.default_rng(0).standard_normal((PROBES, size))
+
+    def stake(self, theta: np.ndarray, other: np.ndarray) -> Stake:
+        return self.maps.stake(*self.resident, theta, self.probes, other)
+
+    @cached_property
+    def middle(self) -> Stake:
+        return self.stake(self.outer.mean, self.probes[0])
+
+    @cached_property
+    def freezing(self) -> tuple["View", float]:
+        """The same q through a frozen map, and that map's misfit."""
+        if self.frozen or not (self.maps.joint.field and self.maps.joint.outer.size):
+            return self, 0.0
+        frozen, misfit = freeze(self.stake, self.middle, self.outer)
+        return replace(self, frozen=jax.device_put(frozen)), misfit
+
+    def for_chains(self, affordable: bool) -> "View":
+        """The frozen map, unless q's own is far better, and can be differentiated."""
+        cheap, misfit = self.freezing
+        if (
+            cheap is self
+            or misfit < MAX_MISFIT
+            or not (affordable and self.inputs.layout[FIELD].differentiable)
+        ):
+            return cheap
+        # Chains need a q that is proper at every θ.
+        pseudo = map(firm, fetch(self.q[FIELD]), fetch(self.middle.predictors))
+        return replace(self, q={**self.q, FIELD: list(pseudo)})
 
     def point(self, noise: np.ndarray) -> np.ndarray:
         """Turn the leading noise into θ."""
@@ -261,19 +309,14 @@ class View:
         )
 
     def with_gradients(self) -> Space:
-        (_, root, log_det), space = self.outer, self.whole()
-        arguments = *self.resident, self.fixed
-        before, program = self.maps.differentiate(*arguments, np.zeros(space.size))
-        fixed = self.fixed, before(*arguments)
+        space, arguments = self.whole(), (*self.resident, self.fixed)
+        before, program = self.maps.for_chains(*arguments, np.zeros(space.size))
+        shared = self.fixed, before(*arguments), jax.device_put(self.outer)
 
-        def evaluate(noise: np.ndarray) -> Points:
-            found = self.call(program, self.point(noise), CHAINS, fixed)
-            (density, values), slopes = found[0], found[1].copy()
-            slopes[:, : len(root)] = slopes[:, : len(root)] @ root
-            return Points(noise, density + log_det, values, slopes)
+        def follow(launch: Launch) -> Landing:
+            return jax.tree.map(np.asarray, program(*self.resident, shared, launch))
 
-        work = GRADIENT * self.work
-        return replace(space, work=work, batch=CHAINS, evaluate=evaluate)
+        return with_trajectory(replace(space, work=GRADIENT * self.work), follow)
 
     def collapsed(self) -> Space:
         """Of θ alone, with the field integrated out; `extra` is each `Probe`."""

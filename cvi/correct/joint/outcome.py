@@ -23,6 +23,11 @@ class Outcome(NamedTuple):
     witness: Part | None = None  # A piece of the fit that should be exact.
 
 
+def has_closed_form(joint: Joint) -> bool:
+    """Whether q is one Gaussian in the latents themselves."""
+    return not (joint.outer.size or (joint.field and joint.field.curved))
+
+
 def layout(joint: Joint) -> tuple:
     shapes = joint.field.packing.shapes if joint.field else ()
     supports = [unwrapped(joint.model.latents[name].support) for name, _ in shapes]
@@ -38,7 +43,7 @@ def as_gaussian(joint: Joint, mean: AnyArray, precision: PrecisionFactor) -> Par
 
 def as_draws(joint: Joint, values: Draws, weights: np.ndarray) -> Particles:
     rows = stratified(values, weights)
-    kind = Particles if joint.outer.size else DrawnField
+    kind = DrawnField if has_closed_form(joint) else Particles
     values = {name: values[name][rows] for name in joint.sites}
     return kind(weights[rows] / weights[rows].sum(), values)
 

@@ -50,10 +50,10 @@ def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Probe:
     outer, field = {name: values[name] for name in joint.outer.names}, joint.field
     assert field
     if joint.outer.size and field.likelihoods:
-        pseudo, refit = refine(field, inputs, values, q[FIELD])
+        refit = refine(field, inputs, values, q[FIELD])
     else:
-        pseudo, refit = q[FIELD], field.refit(inputs, values, q[FIELD])
-    found = tilt(field, inputs, values, pseudo, refit) if field.likelihoods else None
+        refit = field.refit(inputs, values, q[FIELD])
+    found = tilt(field, inputs, values, refit) if field.likelihoods else None
     mean, precision = field.of_latents(inputs.data, values, refit.conditional)
     if found and isinstance(precision, MappedFactor):
         found = found._replace(shift=precision.matrix.matvec(found.shift))
@@ -62,7 +62,7 @@ def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Probe:
 
 def refine(
     field: Field, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo]
-) -> tuple[Sequence[Pseudo], Refit]:
+) -> Refit:
     """Update the pseudo-observations at one θ, until the bound has little to gain."""
     refit = jax.jit(lambda pseudo: field.refit(inputs, values, pseudo))
 
@@ -84,15 +84,13 @@ def refine(
         return (passes == 0) | ((passes < MAX_PASSES) & ~(found.distance < SLACK))
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(refit, pseudo))
-    return lax.while_loop(unfinished, improve, (0, 1.0, pseudo, (pseudo, blank)))[3]
+    return lax.while_loop(unfinished, improve, (0, 1.0, pseudo, (pseudo, blank)))[3][1]
 
 
-def tilt(
-    field: Field, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo], refit: Refit
-) -> Tilt:
+def tilt(field: Field, inputs: Inputs, values: Values, refit: Refit) -> Tilt:
     """Tilt by every likelihood; by Stein's identity the mean moves by Σ Aᵀ E[δ′]."""
     q = refit.conditional
-    parts = zip(field.likelihoods, pseudo, refit.marginals, q.predictors, strict=True)
+    parts = zip(field.likelihoods, q.pseudo, refit.marginals, q.predictors, strict=True)
     tilts = [tilt_rows(x, inputs, values, t, f, a.rows) for x, t, f, a in parts]
     gaps, pulls, mean_errors, sd_errors = map(jnp.stack, zip(*tilts, strict=True))
     shift = q.precision.solve(pulls.sum(axis=0))

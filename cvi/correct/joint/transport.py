@@ -1,16 +1,16 @@
 """q as a change of variables: from θ and the field's noise to the model's latents."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from cvi import linalg
 from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.joint import Joint
+from cvi.correct.joint.frozen import Frozen
 from cvi.graph.analyse.rounding import rounding_error
 from cvi.graph.model import Values
 from cvi.graph.supports import unwrapped
@@ -19,49 +19,39 @@ from cvi.messages.quadrature import Pseudo
 FOLLOWED = 0.7  # The log of about two.
 
 
-class Centre(NamedTuple):
-    """q(x | θ) at one θ."""
-
-    mean: Any
-    precision: linalg.PrecisionFactor
-    predictors: Any = ()  # The mean of each likelihood's.
-
-
-def centre(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Centre:
+def lone_gaussian(joint: Joint, inputs: Inputs, q: Q) -> Frozen:
+    """The field of a model without θ."""
     assert joint.field
-    values = joint.place(inputs, q, theta).values
+    values = joint.place(inputs, q, jnp.zeros(0)).values
     found = joint.field.condition(inputs, values, q[FIELD])
-    predictors = [a(found.mean) for a in found.predictors]
-    return Centre(*joint.field.of_latents(inputs.data, values, found), predictors)
-
-
-def given(field: Field, inputs: Inputs, q: Q, values: Values) -> Centre:
-    found = field.condition(inputs, values, q[FIELD])
-    return Centre(*field.of_latents(inputs.data, values, found))
+    return Frozen(*joint.field.of_latents(inputs.data, values, found))
 
 
 def latents(
-    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Frozen | None, point: Array
 ) -> tuple[Values, Any]:
     """Map (θ, u) by x = μ(θ) + L(θ)⁻ᵀ u; give the values, and the log Jacobian.
 
-    Without θ there is one Gaussian, which is passed as `fixed`.
+    A map that is `fixed` takes the place of q's own.
     """
     model, field = joint.model, joint.field
     theta, noise = jnp.split(point, [joint.outer.size])
     placed = joint.place(inputs, q, theta)
     values, log_jacobian = placed.values, placed.log_jacobian
     if field:
-        guiding = damp(joint, inputs, q, values) if damped else values
-        gaussian = fixed or given(field, inputs, q, guiding)
-        x = gaussian.mean + gaussian.precision.correlate(noise)
-        values, _ = model.constrain(field.packing.unpack(x), inputs.data, values)
-        log_jacobian -= gaussian.precision.log_det() / 2
+        if not fixed:
+            guiding = damp(joint, inputs, q, values) if damped else values
+            fixed = Frozen(*field.condition(inputs, guiding, q[FIELD])[:2])
+        x, stretch = fixed.place(theta, noise)
+        # A lone Gaussian is in the latents already.
+        free, restating = field.free(inputs.data, values, x) if joint.outer.size else (field.packing.unpack(x), 0.0)
+        values, change = model.constrain(free, inputs.data, values)
+        log_jacobian += stretch + restating + change
     return values, log_jacobian
 
 
 def transport(
-    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+    joint: Joint, damped: bool, inputs: Inputs, q: Q, fixed: Frozen | None, point: Array
 ) -> tuple[Array, Values]:
     """The model's density at (θ, u), and its latents there."""
     values, log_jacobian = latents(joint, damped, inputs, q, fixed, point)
@@ -71,7 +61,7 @@ def transport(
 
 
 def rounding(
-    joint: Joint, inputs: Inputs, q: Q, fixed: Centre | None, point: Array
+    joint: Joint, inputs: Inputs, q: Q, fixed: Frozen | None, point: Array
 ) -> Array:
     """The nats by which that density may be off."""
     values, _ = latents(joint, False, inputs, q, fixed, point)
@@ -98,5 +88,13 @@ def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
 
 def firm(t: Pseudo, predictor: np.ndarray) -> Pseudo:
     """Replace negative precisions, which make q improper at some θ, by their slopes."""
-    excess = np.minimum(t.precision, 0)
-    return Pseudo(t.shift - excess * predictor, t.precision - excess)
+    if not t.bundled:
+        excess = np.minimum(t.precision, 0)
+        return Pseudo(t.shift - excess * predictor, t.precision - excess)
+    unit = np.sqrt(np.abs(t.diagonal).mean(axis=0))[None, :, None] + 1e-150
+    values, vectors = np.linalg.eigh(t.precision / unit / unit.mT)
+    axes = unit * vectors
+    excess = axes * np.minimum(values, 0)[:, None] @ axes.mT
+    return Pseudo(
+        t.shift - (excess @ predictor[..., None])[..., 0], t.precision - excess
+    )

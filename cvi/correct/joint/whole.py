@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 from jax.stages import Wrapped
 
-from cvi.blocks.conditional import FIELD
-from cvi.correct.correction import Corrector
+from cvi.correct.correction import AIM, MAX_STORED, Corrector
 from cvi.correct.error import ENOUGH_ESS, Report
 from cvi.correct.joint.collapsed import correct_collapsed, on_grid
 from cvi.correct.joint.maps import GRADIENT, View
-from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian
+from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, has_closed_form
 from cvi.correct.moves import unvisited
 from cvi.correct.space import Space
 from cvi.correct.weights import Sample
@@ -21,9 +20,14 @@ MAX_DRAWN = 3000  # A larger field is held as Gaussians, where that is accurate 
 MAX_WORK = 3e6  # So is one that takes more than this for each draw.
 
 
-def is_large(view: View) -> bool:
+def is_costly(view: View) -> bool:
     field = view.maps.joint.field
     return bool(field and (field.packing.size > MAX_DRAWN or view.work > MAX_WORK))
+
+
+def is_large(view: View) -> bool:
+    """Whether the field is costly, and can be integrated out at each θ."""
+    return is_costly(view) and view.maps.joint.plain
 
 
 def first_space(view: View) -> Space:
@@ -38,9 +42,9 @@ def first_calls(view: View) -> list[tuple[Wrapped, tuple]]:
     if maps.joint.outer.size:
         program = maps.probe if is_large(view) else maps.evaluate
         return [(program, (*leading, None, points))]
-    calls = [(maps.centre, (*leading, view.outer.mean))]
+    calls = [(maps.centre, leading)]
     if maps.joint.field and maps.joint.field.likelihoods:
-        fixed = maps.centre.trace(*calls[0][1]).out_info._replace(predictors=())
+        fixed = maps.centre.trace(*calls[0][1]).out_info
         calls.append((maps.evaluate, (*leading, fixed, points)))
     return calls
 
@@ -58,30 +62,36 @@ def heights(view: View, theta: np.ndarray) -> np.ndarray:
 
 def correct_joint(view: View, corrector: Corrector) -> Outcome:
     """Take the cheapest way that meets the aim."""
-    joint, space, sample = view.maps.joint, view.whole(), None
-    drawable = space.size - joint.outer.size <= MAX_DRAWN
+    joint, size, sample = view.maps.joint, view.whole().size, None
+    drawable = size - joint.outer.size <= MAX_DRAWN
     # Labels make the density jump, where chains would stick unseen.
-    can_move = not joint.labels and corrector.can_move(space.size, GRADIENT * view.work)
-    if joint.outer.size and joint.field:
-        can_move &= view.inputs.layout[FIELD].differentiable
-    if not joint.outer.size:
-        sample = corrector.first_draws(space)
+    can_move = not joint.labels and corrector.can_move(size, GRADIENT * view.maps.work)
+    if has_closed_form(joint):
+        sample = corrector.first_draws(view.whole())
         found = as_fitted(view, corrector, sample)
         if found.report.is_within(corrector.aim):
             return found
-    if is_large(view) and (joint.outer.size or not drawable):
+    if (
+        is_large(view)
+        and (joint.outer.size or not drawable)
+        and not is_quicker_frozen(view)
+    ):
         found = correct_collapsed(view, corrector, corrected=True)
         if found.report.meets(corrector.needed) or not (drawable or can_move):
             return found
+    weighing = view.freezing[0] if is_costly(view) and not joint.labels else view
+    space = weighing.whole()
     sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
     if not report.meets(corrector.aim):
         if found := by_outer_alone(view, corrector, sample):
             return found
         if can_move:
-            points, moved = corrector.move(view.firm().with_gradients(), sample, report)
+            affordable = corrector.can_move(size, GRADIENT * view.work)
+            chosen = view.for_chains(affordable).with_gradients()
+            draws, moved = corrector.move(chosen, sample, report)
             # Chains cannot cross to a second mode, but weights may have enough of it.
             if not (moved.partial and sample.posterior.ess > ENOUGH_ESS):
-                part = as_draws(joint, points.values, np.ones(len(points.noise)))
+                part = as_draws(joint, draws, np.ones(len(draws[joint.sites[0]])))
                 return Outcome(part, moved, sample.elbo() if joint.outer.size else None)
             if not report.meets(corrector.needed):
                 report = replace(report, missed=moved.missed)
@@ -90,6 +100,14 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
             report = corrector.report(space, sample)
     part = as_draws(joint, sample.points.values, corrector.weights(sample, report))
     return Outcome(part, report, sample.elbo() if joint.outer.size else None)
+
+
+def is_quicker_frozen(view: View) -> bool:
+    """Whether weights through a frozen map will do, in place of a large grid."""
+    joint, size = view.maps.joint, view.whole().size
+    gaussian = joint.field and not joint.field.likelihoods and not joint.labels
+    storable = 2 * AIM * size <= MAX_STORED
+    return bool(gaussian and storable and joint.outer.size > 2) and view.freezing[1] < 1
 
 
 def by_outer_alone(view: View, corrector: Corrector, sample: Sample) -> Outcome | None:
@@ -110,7 +128,7 @@ def leave_joint(view: View, corrector: Corrector) -> Outcome:
     if joint.outer.size and is_large(view):
         return correct_collapsed(view, corrector, corrected=False)
     sample = corrector.first_draws(space)
-    if not joint.outer.size:
+    if has_closed_form(joint):
         found = as_fitted(view, corrector, sample)
         if found.report.meets(ENOUGH_ESS):
             return found
@@ -120,7 +138,7 @@ def leave_joint(view: View, corrector: Corrector) -> Outcome:
 
 def as_fitted(view: View, corrector: Corrector, sample: Sample) -> Outcome:
     joint, report = view.maps.joint, corrector.test(view.whole(), sample)
-    if not joint.outer.size:
+    if has_closed_form(joint):
         return Outcome(as_gaussian(joint, *fetch(view.centre[:2])), report, None)
     part = as_draws(joint, sample.points.values, sample.fitted.values)
     assert report.ess

@@ -8,9 +8,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr
 
-from cvi.graph.expression import Equation, Node, ancestry, derive, splice
+from cvi.graph.expression import Node, ancestry, derive, inlined
 from cvi.graph.linearize.moves import reshape
 from cvi.graph.linearize.parts import (
     LinearPart,
@@ -30,7 +29,7 @@ from cvi.linalg.rows import Rows
 __all__ = ["TooLarge", "linearize"]
 
 # The map is that of a call's values, whatever derivative the call is given.
-_CALLS = CALLS | {"custom_vjp_call": "call_jaxpr"}
+_CALLS = {*CALLS, "custom_vjp_call"}
 
 
 def linearize(
@@ -79,7 +78,7 @@ def _interpret(
                 *map(AffineArray, (node.aval for node in equation.outputs), values)
             ]
         elif equation.name in _CALLS:
-            results = _interpret(_inline(equation), known)
+            results = _interpret(inlined(equation), known)
         elif plainer := by_indexing(equation, [bool(x.parts) for x in operands]):
             results = _interpret(plainer, known)
         else:
@@ -87,12 +86,6 @@ def _interpret(
             results = [each._replace(parts=simplify(each.parts)) for each in results]
         known.update(zip(equation.outputs, results, strict=True))
     return [read(node) for node in wanted]
-
-
-def _inline(equation: Equation) -> list[Node]:
-    body = equation.params[_CALLS[equation.name]]
-    closed = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
-    return splice(closed, equation.inputs)
 
 
 def _rows(output: AffineArray, size: int, dtype: Any) -> Rows:

@@ -62,7 +62,7 @@ def test_pieces_have_the_total_and_the_curvature_of_the_whole(name):
     density, gaussian, other = DENSITIES[name]
     reading = reading_of(density)
     model = reading.build()
-    field, pieces = as_field(model, ["x"], False), split_factor(model.factors["f"], X)
+    field, pieces = as_field(model, ["x"]), split_factor(model.factors["f"], X)
     assert (len(field.gaussian), len(field.likelihoods)) == (gaussian, other)
 
     def totals(x, s=0.7):
