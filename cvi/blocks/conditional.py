@@ -88,7 +88,9 @@ class Field:
         known, _ = self.model.constrain(x, data, values)
         return self.states.restate(data, known) if self.states else Restated(known)
 
-    def free(self, data: Data, values: Values, x: Array) -> tuple[Values, Array | float]:
+    def free(
+        self, data: Data, values: Values, x: Array
+    ) -> tuple[Values, Array | float]:
         """The unconstrained latents at some coordinates, and the log Jacobian."""
         free = self.packing.unpack(x)
         if not self.states:

@@ -289,7 +289,7 @@ def collect(
 ) -> Fit:
     parts, whole, plan = run.parts, run.parts.whole, run.program.plan
     count = len(next(iter(run.draws.values())))
-    linear = all(is_linear(whole, latent) for latent in whole.latents.values())
+    linear = all(map(is_linear, whole.latents.values()))
     kind = DrawnField if linear else Particles
     posterior = Posterior((kind(np.full(count, 1 / count), run.draws),), {})
     found = {job.index: job.findings for job in jobs if job.findings}

@@ -16,7 +16,7 @@ from cvi.graph.model import Data, Model, per_model
 from cvi.graph.packing import Packing
 from cvi.plan.choose import Choices, Plan, components, constant_factors
 from cvi.plan.factorised import wants_blocks
-from cvi.plan.field import as_field, is_linear
+from cvi.plan.field import as_field, is_concave, linear_among
 from cvi.plan.joint import describe_joint, joint_blocks, make_joint
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
 
@@ -134,6 +134,6 @@ def parts_given(model: Model, tables: tuple[Grouping, ...]) -> Parts | None:
 
 def is_closed(model: Model, names: tuple[str, ...]) -> bool:
     """Whether a connected set is a conjugate latent, or a log-concave field alone."""
-    if all(is_linear(model, model.latents[name]) for name in names):
-        return as_field(model, names, concave=True) is not None
+    if len(linear_among(model, names)) == len(names):
+        return (field := as_field(model, names)) is not None and is_concave(field)
     return len(names) == 1 and wants_blocks(model, names)

@@ -115,9 +115,10 @@ def test_one_side_of_a_product_is_outer():
     ],
     ids=["half", "truncated", "two predictors", "product"],
 )
-def test_near_misses_are_not_a_field(prior, likelihood):
+def test_near_misses_are_never_taken_for_gaussian(prior, likelihood):
     def model(y):
         u = numpyro.sample("u", prior.expand([GROUPS]))
         numpyro.sample("y", likelihood(u), obs=y)
 
-    assert not field(cvi.explain(model, X))
+    plan = cvi.explain(model, X)
+    assert list(field(plan)) == ["u"] and method(plan, "y") == "quadrature"

@@ -8,7 +8,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from cvi.blocks.block import Inputs, Q
-from cvi.blocks.conditional import FIELD, Field
+from cvi.blocks.conditional import FIELD
 from cvi.blocks.joint import Joint
 from cvi.correct.joint.frozen import Frozen
 from cvi.graph.analyse.rounding import rounding_error
@@ -44,7 +44,11 @@ def latents(
             fixed = Frozen(*field.condition(inputs, guiding, q[FIELD])[:2])
         x, stretch = fixed.place(theta, noise)
         # A lone Gaussian is in the latents already.
-        free, restating = field.free(inputs.data, values, x) if joint.outer.size else (field.packing.unpack(x), 0.0)
+        free, restating = (
+            field.free(inputs.data, values, x)
+            if joint.outer.size
+            else (field.packing.unpack(x), 0.0)
+        )
         values, change = model.constrain(free, inputs.data, values)
         log_jacobian += stretch + restating + change
     return values, log_jacobian

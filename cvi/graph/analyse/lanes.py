@@ -162,7 +162,8 @@ class Lanes:
         rest = [axis for axis in range(len(node.shape)) if axis not in picks]
         whole = aligned(node, 0, rest)
         lost = any(axis not in whole and node.shape[axis] > 1 for axis in rest)
-        if lost and equation.name != "broadcast_in_dim":
+        varied = any(aligned(node, 1 + i, rest) for i in range(len(indices)))
+        if varied or (lost and equation.name != "broadcast_in_dim"):
             raise Entangled
         moved = {axis: picks[a] for a, axis in aligned(node, 0, picks).items()}
         for axis, length in enumerate(source.shape):

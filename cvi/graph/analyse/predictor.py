@@ -88,7 +88,7 @@ def in_lanes(factor: Factor, names: frozenset[str]) -> Predictor | None:
 
 
 def gathered(parts: list[Node], rows: Node, log_concave: bool) -> Predictor:
-    """Put some nodes of (lanes, ...) side by side, and make the rows read them there."""
+    """Put nodes of (lanes, ...) side by side, and make the rows read them there."""
 
     def columns(*xs: Array) -> list[Array]:
         return [column for x in xs for column in x.reshape(len(x), -1).T]

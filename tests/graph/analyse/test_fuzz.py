@@ -159,18 +159,19 @@ def check_claims(program, likelihood, names):
         return
 
     def rows(f):
-        log_prob = model.evaluate(factor.log_prob, data, others, {predictor.node: f})
+        log_prob = model.evaluate(predictor.rows, data, others, {predictor.node: f})
         return np.asarray(predictor.collect(log_prob))
 
     f, log_prob = at((predictor.node, factor.log_prob), a)
     step = rng.normal(size=f.shape)
     here, there, back = rows(f), rows(f + step), rows(f - step)
-    assert here.shape == f.shape
+    assert here.shape == predictor.shape[:1]
     np.testing.assert_allclose(here.sum(), log_prob.sum(), 1e-9, 1e-9, equal_nan=False)
     # Any two positions differ in some bit, so one element moves without the other.
-    for bit in range(f.size.bit_length()):
-        moved = (np.arange(f.size).reshape(f.shape) >> bit) % 2 == 1
-        found = rows(np.where(moved, f + step, f))
+    for bit in range(here.size.bit_length()):
+        moved = (np.arange(here.size) >> bit) % 2 == 1
+        entries = np.repeat(moved, f.size // here.size).reshape(f.shape)
+        found = rows(np.where(entries, f + step, f))
         np.testing.assert_allclose(found, np.where(moved, there, here), 1e-9, 1e-9)
     if predictor.log_concave:
         assert np.all(there + back <= 2 * here + 1e-9)

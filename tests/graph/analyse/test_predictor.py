@@ -7,6 +7,7 @@ import pytest
 from jax.nn import sigmoid, softplus
 from jax.scipy import special
 
+from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.predictor import find_predictor
 from cvi.graph.read.reader import read
 from tests.tiers import tiered
@@ -45,15 +46,15 @@ def check(reading, site="y", names=NAMES):
     def measure(data, values, others):
         def rows(f):
             replace = {predictor.node: f.reshape(predictor.node.shape)}
-            log_prob = model.evaluate(factor.log_prob, data, others, replace)
+            log_prob = model.evaluate(predictor.rows, data, others, replace)
             return predictor.collect(log_prob)
 
         f, log_prob = model.evaluate((predictor.node, factor.log_prob), data, values)
         return rows(f), jax.jacfwd(rows)(f.ravel()), log_prob.sum()
 
     rows, jacobian, total = map(np.asarray, measure(reading.data, values, others))
-    jacobian = jacobian.reshape(rows.size, rows.size)
-    assert rows.shape == predictor.node.shape
+    jacobian = np.abs(jacobian).reshape(rows.size, rows.size, -1).sum(axis=2)
+    assert rows.shape == predictor.shape[:1] and is_affine(predictor.node, names)
     assert np.isfinite(total)
     np.testing.assert_allclose(rows.sum(), total, rtol=1e-12)
     np.testing.assert_array_equal(jacobian, np.diag(np.diag(jacobian)))
@@ -83,6 +84,10 @@ CONCAVE = {
     "event": (lambda f, s: dist.Bernoulli(logits=f).to_event(), BITS),
     "shared by rows": (lambda f, s: dist.Poisson(jnp.exp(f)), GRID),
     "shared by columns": (lambda f, s: dist.Poisson(jnp.exp(f)[:, None]), GRID.T),
+    "one score": (
+        lambda f, s: dist.Categorical(logits=f[:, None] * cutpoints(s)),
+        BITS,
+    ),
     "one for all": (lambda f, s: dist.Poisson(jnp.exp(f.sum())), COUNTS),
 }
 OTHERS = {
@@ -103,26 +108,67 @@ OTHERS = {
     "zero-inflated": (lambda f, s: dist.ZeroInflatedPoisson(s, jnp.exp(f)), COUNTS),
     "truncated": (lambda f, s: dist.TruncatedNormal(f, s, low=0.0), REALS),
     "loc and scale": (lambda f, s: dist.Normal(f, jnp.exp(f)), REALS),
-    "one score": (
-        lambda f, s: dist.Categorical(logits=f[:, None] * cutpoints(s)),
-        BITS,
-    ),
     "factor": (lambda f, s: special.log_ndtr(f) - s * f**4, None),
     "table": (lambda f, s: f * jnp.asarray(REALS)[(f > 0).astype(int)], None),
     "matrix for each row": (lambda f, s: log_roots(f[:, None, None] ** 2), None),
     "padded": (lambda f, s: jnp.pad(jnp.sin(f)[:, None], [(0, 0), (1, 0)]), None),
     "transposed": (lambda f, s: jnp.sin(f * GRID).T, None),
 }
+# With the terms, and the predictors in each.
+RESTATED = {
+    "indexed link": (
+        lambda f, s: dist.Poisson((s * REALS * jnp.exp(f))[GRID]),
+        GRID,
+        (12,),
+    ),
+    "indexed rule": (
+        lambda f, s: dist.Poisson(softplus(f)[COUNTS[:3]]),
+        BITS[:3],
+        (3,),
+    ),
+    "softmax": (
+        lambda f, s: dist.Categorical(logits=jnp.stack([f, f[::-1]], 1)),
+        BITS,
+        (4, 2),
+    ),
+    "normalised": (lambda f, s: dist.Multinomial(6, logits=f), COUNTS, (1, 5)),
+    "mirror": (lambda f, s: dist.Normal(f * f[::-1]), REALS, (4, 2)),
+    "differences": (lambda f, s: jnp.diff(sigmoid(jnp.tile(f, 5))) ** 2, None, (19, 2)),
+    "crossed": (
+        lambda f, s: jnp.sin(jnp.tile(f, 5))[:, None] * jnp.tile(f, 4),
+        None,
+        (320, 2),
+    ),
+    "ordered by group": (
+        lambda f, s: dist.OrderedLogistic(
+            s, jnp.cumsum(jnp.exp(f[:, None] * cutpoints(s)), 1)[BITS]
+        ),
+        COUNTS,
+        (4, 3),
+    ),
+    "a curve for each column": (
+        lambda f, s: jnp.sin(f + 1) * jnp.cos(f[::-1]) * GRID,
+        None,
+        (4, 2),
+    ),
+    "outer product": (lambda f, s: jnp.outer(f, jnp.tile(f, 3)), None, (48, 2)),
+    "cumsum of rates": (
+        lambda f, s: dist.Poisson(jnp.cumsum(jnp.exp(f))),
+        COUNTS,
+        (1, 4),
+    ),
+    "shared scale": (lambda f, s: dist.Normal(f, jnp.exp(f[0])), REALS, (4, 2)),
+    "correlated": (
+        lambda f, s: dist.MultivariateNormal(f, np.eye(4) + 1),
+        REALS,
+        (1, 4),
+    ),
+    "table of predictors": (lambda f, s: jnp.sin(f)[(f > 0).astype(int)], None, (1, 4)),
+    "shifted": (lambda f, s: f * jnp.pad(f, [(1, 0)])[:-1], None, (4, 2)),
+}
 NONE = {
-    "softmax": (lambda f, s: dist.Categorical(logits=jnp.stack([f, f[::-1]], 1)), BITS),
-    "normalised": (lambda f, s: dist.Multinomial(6, logits=f), COUNTS),
-    "mirror": (lambda f, s: dist.Normal(f * f[::-1]), REALS),
-    "outer product": (lambda f, s: jnp.outer(f, f), None),
-    "cumsum of rates": (lambda f, s: dist.Poisson(jnp.cumsum(jnp.exp(f))), COUNTS),
-    "shared scale": (lambda f, s: dist.Normal(f, jnp.exp(f[0])), REALS),
-    "correlated": (lambda f, s: dist.MultivariateNormal(f, np.eye(4) + 1), REALS),
-    "table of predictors": (lambda f, s: jnp.sin(f)[(f > 0).astype(int)], None),
-    "shifted": (lambda f, s: f * jnp.pad(f, [(1, 0)])[:-1], None),
+    "wide softmax": (lambda f, s: special.logsumexp(jnp.tile(f, 4)), None),
+    "long cumsum": (lambda f, s: jnp.cumsum(jnp.exp(jnp.tile(f, 4))), None),
     "absent": (lambda f, s: dist.Normal(s), REALS),
 }
 
@@ -137,6 +183,12 @@ def test_log_concave_likelihoods(case):
 )
 def test_other_likelihoods(case):
     assert not check(regression(*OTHERS[case])).log_concave
+
+
+@pytest.mark.parametrize("case", tiered(RESTATED, quick=[*RESTATED][:8]))
+def test_terms_that_must_be_restated(case):
+    *likelihood, shape = RESTATED[case]
+    assert check(regression(*likelihood)).shape == shape
 
 
 @pytest.mark.parametrize("case", NONE)
@@ -184,9 +236,7 @@ def test_crossed_plates():
     predictor = check(reading, names=frozenset(["theta", "b"]))
     assert predictor.node.shape == (3, 4)
     assert predictor.log_concave
-    assert (
-        find_predictor(reading.build().factors["y"], frozenset(["theta", "a"])) is None
-    )
+    assert check(reading, names=frozenset(["theta", "a"])).shape == (12, 2)
 
 
 @pytest.mark.parametrize(("name", "concave"), [("theta", True), ("b", False)])
