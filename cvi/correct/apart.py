@@ -12,14 +12,13 @@ from cvi.correct.correction import AIM, DRAWS_PER_EFFECTIVE, Corrector
 from cvi.correct.error import Report, Worst
 from cvi.correct.space import Space
 from cvi.correct.verdict import (
-    VERDICTS,
     Course,
     Diagnostics,
-    Finding,
     Flaws,
     Modes,
     judge,
     of_reading,
+    severity,
 )
 from cvi.correct.weights import Sample, draw
 from cvi.plan.apart import Index, Parts
@@ -129,10 +128,6 @@ def judge_parts(
         max(x.pareto_k for x in verdicts.values()),
         min(x.ess for x in verdicts.values()),
     )
-
-
-def severity(found: Diagnostics | Finding) -> int:
-    return VERDICTS.index(found.verdict)
 
 
 def listed(parts: Parts, indices: list[Index]) -> str:

@@ -65,6 +65,10 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
+def severity(found: Diagnostics | Finding) -> int:
+    return VERDICTS.index(found.verdict)
+
+
 def judge(
     course: Course, flaws: Flaws, reports: Sequence[Report], modes: Modes, ess: float
 ) -> Diagnostics:
@@ -81,7 +85,7 @@ def judge(
     if course.interrupted:
         k, least = float("inf"), 0.0
     if findings:
-        worst = max(findings, key=lambda finding: VERDICTS.index(finding.verdict))
+        worst = max(findings, key=severity)
         reason = " ".join(finding.reason for finding in findings)
         return Diagnostics(worst.verdict, reason, worst.remedy, k, least)
     if course.exact or not tested:

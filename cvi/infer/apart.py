@@ -27,7 +27,6 @@ from cvi.correct.joint.whole import first_calls
 from cvi.correct.verdict import Course, Modes
 from cvi.devices.compile import CHEAP, jit, precompile
 from cvi.engine.abreast import Abreast, PartSearch, stack, strides, take
-from cvi.engine.climb import Climb
 from cvi.engine.step import Engine
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
@@ -35,6 +34,7 @@ from cvi.graph.expression import computes
 from cvi.graph.host import compute
 from cvi.graph.model import Model, per_model
 from cvi.graph.read.reader import Reading
+from cvi.infer.combine import joint_history
 from cvi.infer.conclude import appraise, has_flat_prior
 from cvi.infer.fitting import count_starts, refine
 from cvi.infer.program import Program
@@ -46,7 +46,7 @@ from cvi.plan.free import is_linear
 from cvi.posterior.part import Draws
 from cvi.posterior.particles import DrawnField, Particles
 from cvi.posterior.posterior import Posterior
-from cvi.results.fit import Fit, History, Source
+from cvi.results.fit import Fit, Source
 
 # A call has as many slots as make it this much work for each draw, or else so many.
 CALL_WORK, MAX_WIDTH = 1e6, 32
@@ -173,7 +173,7 @@ def fit_apart(
     progress: Progress,
 ) -> Fit:
     (reading, parts), interrupts = route, progress.interrupts
-    program, audit = program_of(parts.whole, parts), Audit(reading, parts.whole)
+    program, audit = program_of(parts.whole, parts), Audit(reading, reading.build())
     attempts = range(count_starts(program.plan, settings.num_starts)[0])
     starts = [parts.starts(reading.data, rng, attempt) for attempt in attempts]
     starts[0] = restore(settings.resume, {OUTER: starts[0]})[OUTER]
@@ -299,20 +299,19 @@ def collect(
     climbs = [job.search.best for job in jobs if job.search.climbs]
     unknown = any(x.course.interrupted or x.course.improper for x in found.values())
     log_z, error = evidence([r for x in found.values() for r in x.reports])
+    if unknown or has_flat_prior(whole):
+        log_z = error = np.nan
     return Fit(
         posterior,
         float(constant + sum(job.elbo for job in jobs)),
         len(climbs) == len(jobs) and all(climb.converged for climb in climbs),
         judge_parts(parts, found, flaws, jobs[0].corrector.needed),
         parts.table,
-        history(climbs, constant),
+        joint_history([([constant], [1.0]), *((x.elbos, x.rates) for x in climbs)]),
         source,
         flatten(stack([job.q for job in jobs])),
-        *(
-            (np.nan, np.nan)
-            if unknown or has_flat_prior(whole)
-            else (float(constant + log_z), error)
-        ),
+        float(constant + log_z),
+        error,
     )
 
 
@@ -320,14 +319,3 @@ def evidence(reports: Sequence[Report]) -> tuple[float, float]:
     """The log of an unbiased estimate is low by half its variance, which adds up."""
     variance = sum(report.log_evidence_error**2 for report in reports)
     return sum(report.log_evidence for report in reports) + variance / 2, variance**0.5
-
-
-def history(climbs: Sequence[Climb], constant: float) -> History:
-    """Of the parts' best starts together, each staying where it ended."""
-    steps = max(len(climb.elbos) for climb in climbs)
-
-    def padded(x: list[float]) -> list[float]:
-        return x + x[-1:] * (steps - len(x))
-
-    elbos = np.sum([padded(climb.elbos) for climb in climbs], axis=0) + constant
-    return History([elbos], [np.min([padded(x.rates) for x in climbs], axis=0)], 0)

@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,9 +17,12 @@ from cvi.devices.sharded import line
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import diagnose
 from cvi.graph.check.screen import screen
+from cvi.graph.model import Model
 from cvi.graph.read.arguments import Arguments, ModelFunction
 from cvi.graph.read.batches import refuse_escapes, subsampled_plates
+from cvi.graph.read.reader import Reading
 from cvi.infer.apart import Apart, NoStart, Settings, fit_apart
+from cvi.infer.combine import combine, joint_table, resuming
 from cvi.infer.conclude import Ending
 from cvi.infer.fitting import fit_q, make_search
 from cvi.infer.interrupts import Interrupts
@@ -30,12 +33,20 @@ from cvi.infer.route import Route, choose_route, read_whole, refuse_stream
 from cvi.plan.apart import find_parts
 from cvi.plan.choose import Choices, Groups
 from cvi.plan.forms import Families
+from cvi.plan.submodels import find_submodels
 from cvi.plan.table import Table
 from cvi.posterior.posterior import generator
 from cvi.results.fit import Fit, Source
 
-Router = Callable[[Choices], Route | Apart]
+Router = Callable[[Choices], "Route | Apart | Submodels"]
 LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.
+
+
+class Submodels(NamedTuple):
+    """The route of a model whose sub-models are fitted one by one."""
+
+    reading: Reading
+    routers: dict[Model, Router]
 
 
 @dataclass(frozen=True)
@@ -98,11 +109,7 @@ class CVI:
         with working(), Interrupts() as interrupts:
             plan, source = self._read((args, kwargs), rng)
             with Progress(interrupts, self.progress_bar) as progress:
-                route = plan(choices)
-                # If no start has an ELBO, there is no fit to judge.
-                while (fit := self._fit(route, source, rng, progress)) is None:
-                    assert isinstance(route, Route)
-                    route = plan(route.program.plan.narrower())
+                fit = self._follow(plan, choices, source, rng, progress)
         if fit.diagnostics.verdict in ("doubtful", "bad"):
             warnings.warn(str(fit.diagnostics), stacklevel=2)
         return fit
@@ -124,20 +131,36 @@ class CVI:
         refuse_escapes(model, *arguments, subsampled_plates(model, *arguments))
         return partial(choose_route, model, arguments, screen(reading), ()), source
 
+    def _follow(
+        self,
+        plan: Router,
+        choices: Choices,
+        source: MakeSource,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> Fit:
+        route = plan(choices)
+        if isinstance(route, Submodels):
+            return self._fit_each(route, source, rng, progress)
+        if isinstance(route, Apart):
+            return self._fit_apart(route, source, rng, progress)
+        # If no start has an ELBO, there is no fit to judge.
+        return self._fit(route, source, rng, progress) or self._follow(
+            plan, route.program.plan.narrower(), source, rng, progress
+        )
+
     def _fit(
         self,
-        route: Route | Apart,
+        route: Route,
         source: MakeSource,
         rng: np.random.Generator,
         progress: Progress,
     ) -> Fit | None:
         """None if the model has a density, but no start of its field has an ELBO."""
-        if isinstance(route, Apart):
-            return self._fit_apart(route, source, rng, progress)
         reading, program, inputs, _, notes = route
         plan, interrupts = program.plan, progress.interrupts
         search = make_search(route, rng, self.max_steps, float(self.step_size or 1))
-        search.report, audit = progress.step, Audit(reading, plan.model)
+        search.report, audit = progress.step, Audit(reading, reading.build())
         corrector = Corrector(
             plan.joint.sites, self.effective_draws, rng, progress.watch
         )
@@ -147,7 +170,12 @@ class CVI:
         interrupts.patient = False
         try:
             view = fit_q(
-                program, search, audit, self.num_starts, resume, interrupts.check
+                program,
+                search,
+                audit,
+                self.num_starts,
+                resume,
+                interrupts.check_unless_holding,
             )
             if view:
                 return ending.conclude(view, self.correct)
@@ -159,6 +187,20 @@ class CVI:
         if plan.joint.field and (share < 1 or plan.joint.labels):
             return None
         raise ValueError(fault or NO_START.format(list(plan.model.latents)))
+
+    def _fit_each(
+        self,
+        route: Submodels,
+        source: MakeSource,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> Fit:
+        whole, fits = route.reading.build(), {}
+        for model, plan in route.routers.items():
+            own = replace(self, init=self.init and resuming(self.init, model))
+            fits[model] = own._follow(plan, Choices(), source, rng, progress)
+            progress.interrupts.holding = True
+        return combine(whole, fits, source(whole, route.reading.data))
 
     def _fit_apart(
         self,
@@ -189,11 +231,16 @@ NO_START = (
 def explain(model: ModelFunction, *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
     with working():
-        route = router(model, (args, kwargs))(Choices())
-        if isinstance(route, Apart):
-            return route.parts.table
-        _, program, inputs, _, notes = route
-        return program.plan.table(inputs) + Table((), (), notes)
+        return table_of(router(model, (args, kwargs))(Choices()))
+
+
+def table_of(route: Route | Apart | Submodels) -> Table:
+    if isinstance(route, Submodels):
+        tables = {x: table_of(plan(Choices())) for x, plan in route.routers.items()}
+        return joint_table(route.reading.build(), tables)
+    if isinstance(route, Apart):
+        return route.parts.table
+    return route.program.plan.table(route.inputs) + Table((), (), route.notes)
 
 
 def router(model: ModelFunction, arguments: Arguments) -> Router:
@@ -202,14 +249,17 @@ def router(model: ModelFunction, arguments: Arguments) -> Router:
     if not whole:
         raise refuse_stream(plates[0])
 
-    def route(choices: Choices) -> Route | Apart:
-        if not (plates or choices.named) and (
-            parts := find_parts(whole.build(), whole.data)
-        ):
-            return Apart(whole, parts)
-        return choose_route(model, arguments, whole, plates, choices)
+    def route(own: Model, choices: Choices) -> Route | Apart | Submodels:
+        if not (plates or choices.named):
+            if parts := find_parts(own, whole.data):
+                return Apart(whole, parts)
+            if own is whole.build() and (each := find_submodels(own, whole.data)):
+                return Submodels(whole, {x: partial(route, x) for x in each})
+        reading = replace(whole, build=lambda: own)
+        found = choose_route(model, arguments, reading, plates, choices)
+        return found._replace(reading=whole)
 
-    return route
+    return partial(route, whole.build())
 
 
 def family_names(families: Families | None) -> list[tuple[str, str]]:

@@ -15,6 +15,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.requested = self.patient = self.installed = False
+        self.holding = False  # Whether the fit of an earlier sub-model would be lost.
         self.checked, self.interval = time.monotonic(), 0.0
 
     def __enter__(self) -> Self:
@@ -32,8 +33,12 @@ class Interrupts:
 
     def handle(self, *_: Any) -> None:
         again, self.requested = self.requested, True
-        if again or not self.patient:
+        if again or not (self.patient or self.holding):
             raise KeyboardInterrupt
+
+    def check_unless_holding(self) -> bool:
+        """Before a first step, which a later sub-model must take to be returned."""
+        return not self.holding and self.check()
 
     def check(self) -> bool:
         """Raise a waiting interrupt, and note the time since the last check."""

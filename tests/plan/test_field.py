@@ -7,6 +7,10 @@ import numpyro.distributions as dist
 import pytest
 
 import cvi
+from cvi.devices.scope import working
+from cvi.graph.read.reader import read
+from cvi.infer.program import prepare, recall
+from cvi.plan.choose import Choices
 from models import gp, hard, series
 from models.effects import EFFECTS, GROUP, GROUPS, LIKELIHOODS, ROWS, X
 
@@ -22,6 +26,13 @@ STRUCTURES = {
     "damped_trend_centred": "banded, 180 blocks of 2 × 2, border 1",
     "process": "dense",
 }
+
+
+def as_a_whole(model, *args):
+    """The plan that stock SVI takes, where `CVI` would fit independent parts apart."""
+    with working():
+        program, inputs = prepare(recall(read(model, args, {})), Choices())
+        return program.plan.table(inputs)
 
 
 def field(plan):
@@ -93,7 +104,7 @@ def test_a_student_prior_is_never_taken_for_a_gaussian(size, method):
         u = numpyro.sample("u", dist.StudentT(3).expand([size]))
         numpyro.sample("y", dist.Normal(u[GROUP % size], 1), obs=y)
 
-    assert cvi.explain(model, X).factors[0].method == method
+    assert as_a_whole(model, X).factors[0].method == method
 
 
 def test_one_side_of_a_product_is_outer():
@@ -120,5 +131,5 @@ def test_near_misses_are_never_taken_for_gaussian(prior, likelihood):
         u = numpyro.sample("u", prior.expand([GROUPS]))
         numpyro.sample("y", likelihood(u), obs=y)
 
-    plan = cvi.explain(model, X)
+    plan = as_a_whole(model, X)
     assert list(field(plan)) == ["u"] and method(plan, "y") == "quadrature"

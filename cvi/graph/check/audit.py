@@ -87,14 +87,18 @@ class Audit:
         return self.reading.data, self.traced.closed.consts, typed
 
     def sums(self, draws: Values, params: Values) -> dict[str, Sums]:
-        """Sum each site at each of some draws."""
+        """Sum each site at each of some draws, but for those of other sub-models."""
+        absent = {n: np.zeros(x.shape) for n, x in self.model.latents.items()}
+        absent = {name: x for name, x in absent.items() if name not in draws}
+        others = {*absent, *(x.name for x in self.model.factors_of(list(absent)))}
         count = len(jax.tree.leaves(draws)[0])
         points = [
-            {n: x[i] for n, x in draws.items()} | dict(params) for i in range(count)
+            {n: x[i] for n, x in draws.items()} | dict(params) | absent
+            for i in range(count)
         ]
         found = [fetch(self.program(*self.arguments(point))) for point in points]
         sums = jax.tree.map(lambda *xs: np.stack(xs), *found)
-        order = [*self.model.factors, *sums]
+        order = [x for x in (*self.model.factors, *sums) if x not in others]
         return {name: Sums(*sums[name]) for name in order if name in sums}
 
     def __call__(self, draws: Values, params: Values) -> dict[str, Sums]:
