@@ -3,7 +3,7 @@
 Gaussian factors enter exactly; pseudo-observations t stand in for the others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -22,7 +22,8 @@ from cvi.graph.packing import Packing
 from cvi.graph.read.sites import trailing
 from cvi.linalg import Rows
 from cvi.linalg.mapped import MappedFactor
-from cvi.linalg.rows import bundle
+from cvi.linalg.rows import bundle, sum_of
+from cvi.linalg.summed import factorise
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
 FIELD = "field"
@@ -73,7 +74,8 @@ class Field:
     gaussian: tuple[Factor, ...]
     likelihoods: tuple[Likelihood, ...]
     curved: tuple[str, ...] = ()  # The latents that `model` has unconstrained.
-    restates: bool = True  # Whether it may have `states`.
+    restates: bool = True  # Whether it may have `states`, and keep long sums apart.
+    widths: tuple[tuple[Hashable, int], ...] = ()  # See `linearize/products.py`.
 
     @cached_property
     def states(self) -> States | None:
@@ -111,7 +113,7 @@ class Field:
             own = [known[name] if name in sites else x[name] for name in x]
             return [jnp.concatenate([jnp.ravel(site) for site in own])]
 
-        change = Affine(*linearize(latents, dict(self.packing.shapes))[0])
+        change = Affine(*linearize(latents, dict(self.packing.shapes), self.widths)[0])
         log_jacobian = self.restate(data, values, self.packing.unpack(q.mean))[2]
         factor = MappedFactor(change.rows, jnp.asarray(log_jacobian), q.precision)
         return change(q.mean), factor
@@ -132,7 +134,8 @@ class Field:
             found, more = self.model.evaluate(wanted, data, known, results)
             return [*map(jnp.broadcast_to, found, map(extent, self.gaussian)), *more]
 
-        maps = iter(linearize(function, dict(self.packing.shapes)))
+        shapes = dict(self.packing.shapes)
+        maps = iter(linearize(function, shapes, self.widths, share=self.restates))
         counts = [1] * len(residuals) + [len(x.nodes) for x in self.likelihoods]
         return [Affine.of([*islice(maps, count)]) for count in counts]
 
@@ -158,14 +161,14 @@ class Field:
         weights = [self.precision_of(f, inputs.data, values) for f in self.gaussian]
         sources = [*(Pseudo(jnp.zeros(()), weight) for weight in weights), *pseudo]
         pairs = list(zip(maps, sources, strict=True))
-        precision = inputs.layout[FIELD].factor(
-            [(a.rows, t.precision) for a, t in pairs]
+        precision = factorise(
+            inputs.layout[FIELD], [(a.rows, t.precision) for a, t in pairs]
         )
-        shift = sum(a.rows.rmatvec(t.slope(a.offset)) for a, t in pairs)
+        shift = sum_of([a.rows.rmatvec(t.slope(a.offset)) for a, t in pairs])
         mean = precision.solve(shift)
         for _ in range(inputs.layout[FIELD].refinements):
-            pulls = (a.rows.rmatvec(t.slope(a(mean))) for a, t in pairs)
-            mean += precision.solve(sum(pulls))
+            pulls = [a.rows.rmatvec(t.slope(a(mean))) for a, t in pairs]
+            mean += precision.solve(sum_of(pulls))
         return Conditional(mean, precision, maps[len(weights) :], pseudo)
 
     def gains(self, data: Data, values: Values) -> list[Array | float]:
@@ -249,7 +252,9 @@ def distance(
 
 
 def extent(factor: Factor) -> tuple[int, ...]:
-    return factor.log_prob.shape + factor.event_shape
+    """The shape of a Gaussian factor's residuals."""
+    rows = factor.log_prob.shape + (1,) * len(factor.event_shape)
+    return np.broadcast_shapes(rows, factor.terms["residual"].shape)
 
 
 def expected_log_density(t: Pseudo, f: Marginals) -> Array:

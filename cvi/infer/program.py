@@ -85,6 +85,8 @@ def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
         program = program_for(model, choices._replace(wide=True))
     if program.plan.lacks_innovations(reading.data):
         return prepare(reading, choices._replace(states=False))
+    if widths := program.plan.sparse_products(reading.data):
+        program = program_for(model, program.plan.choices._replace(widths=widths))
     if not (inputs := program.plan.inputs(reading.data)):
         return prepare(reading, program.plan.narrower())
     if rows := next(filter(is_sharded, inputs.data), None):

@@ -12,7 +12,7 @@ from cvi.graph.check.screen import screen
 from cvi.graph.model import Model, per_model
 from cvi.graph.read.arguments import Arguments, ModelFunction, is_float
 from cvi.graph.read.batches import Plate, Subsampling, read_batch, read_subsampling
-from cvi.graph.read.reader import Reading
+from cvi.graph.read.reader import Reading, settled
 from cvi.infer.program import Program, prepare, program_for, recall
 from cvi.linalg.rebased import Rebased
 from cvi.plan.batches import (
@@ -140,7 +140,7 @@ def plan_stream(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
 def read_whole(model: ModelFunction, arguments: Arguments) -> Subsampling:
     """Read a model on all its rows, and check its data."""
     plates, whole = read_subsampling(model, *arguments)
-    return Subsampling(plates, whole and screen(recall(whole)))
+    return Subsampling(plates, whole and screen(recall(settled(whole))))
 
 
 def refuse_stream(plate: Plate) -> ValueError:

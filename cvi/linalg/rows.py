@@ -115,6 +115,33 @@ class Rows:
         return Rows(self.dense[..., :0], (), index, value, self.size)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SummedRows(Rows):
+    """A = S + `loading` `sums`: short rows S, which also read a few long sums.
+
+    The fields of `Rows` describe S alone. See `linalg/summed.py`.
+    """
+
+    loading: jax.Array
+    sums: jax.Array
+
+    @property
+    def short(self) -> Rows:
+        return Rows(self.dense, self.columns, self.index, self.value, self.size)
+
+    def matvec(self, x: jax.Array) -> jax.Array:
+        return self.short.matvec(x) + self.loading @ (self.sums @ x)
+
+    def rmatvec(self, v: jax.Array) -> jax.Array:
+        return (
+            self.short.rmatvec(v) + jnp.tensordot(v, self.loading, v.ndim) @ self.sums
+        )
+
+    def to_dense(self) -> jax.Array:
+        return self.short.to_dense() + self.loading @ self.sums
+
+
 def bundle(members: Sequence[Rows]) -> Rows:
     """Join the predictors of the same rows. Each keeps its own sparse entries."""
     columns = sorted({column for rows in members for column in rows.columns})
@@ -126,7 +153,12 @@ def bundle(members: Sequence[Rows]) -> Rows:
         own = tuple(range(start, start := start + rows.index.shape[1]))
         value.append(spread(rows.value, own, index.shape[1], axis=1))
     dense, value = jnp.stack(dense, 1), jnp.stack(value, 1)
-    return Rows(dense, tuple(columns), index, value, members[0].size)
+    short = dense, tuple(columns), index, value, members[0].size
+    if not (summed := [rows for rows in members if isinstance(rows, SummedRows)]):
+        return Rows(*short)
+    none = jnp.zeros_like(summed[0].loading)
+    loading = jnp.stack([getattr(rows, "loading", none) for rows in members], 1)
+    return SummedRows(*short, loading, summed[0].sums)
 
 
 # These take arrays of shape (rows, width) or, for bundles, (rows, k, width). They

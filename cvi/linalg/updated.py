@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from cvi.linalg.dense import checked_cholesky, diagonal_of, solve_lower
 from cvi.linalg.interface import PrecisionFactor, Structure, Term
-from cvi.linalg.rows import Rows, gather, inner, sum_of
+from cvi.linalg.rows import Rows, SummedRows, gather, inner, sum_of
 
 NARROW = 48  # A row with up to this many latents makes a clique that costs little.
 ASPECT = 4  # Wide rows are at least this many times as long as they are many.
@@ -52,6 +52,15 @@ class UpdatedFactor(PrecisionFactor):
         return self.inner.log_det() + self.gained
 
     def variances(self, rows: Rows) -> Array:
+        if isinstance(rows, SummedRows):
+            solved = jax.vmap(self.solve)(rows.sums)
+            image = jax.vmap(rows.short.matvec, 0, -1)(solved)
+            half = inner(
+                image + rows.loading @ (solved @ rows.sums.T) / 2, rows.loading
+            )
+            return (
+                self.variances(rows.short) + half + (half.mT if rows.bundled else half)
+            )
         if is_wide(rows):
             matrix = rows.to_dense()
             return inner(jax.vmap(self.solve)(matrix), matrix)

@@ -67,7 +67,9 @@ def pooled(model: Model, plan: Plan) -> Plan:
         if not isinstance(block, FieldBlock):
             return block
         many = tuple(replace(x, repeated=True) for x in block.field.likelihoods)
-        return PooledBlock(replace(block.field, likelihoods=many, restates=False))
+        return PooledBlock(
+            replace(block.field, likelihoods=many, restates=False, widths=())
+        )
 
     return replace(plan, blocks=tuple(map(swap, plan.blocks)))
 

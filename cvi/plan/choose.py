@@ -1,6 +1,6 @@
 """Choose the blocks of q."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from graphlib import TopologicalSorter
@@ -12,8 +12,10 @@ from cvi.blocks.block import Block, Inputs
 from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.constants import Constants
 from cvi.blocks.joint import OUTER, Joint
+from cvi.devices.sharded import is_sharded
 from cvi.families import Family
 from cvi.graph.analyse.cost import cost, is_bounded
+from cvi.graph.linearize.products import measure
 from cvi.graph.model import Data, Factor, Model, per_model
 from cvi.graph.packing import Packing
 from cvi.graph.supports import unwrapped
@@ -41,6 +43,7 @@ class Choices(NamedTuple):
     field: bool = True  # Whether to look for one.
     states: bool = True  # Whether it may hold the states of recurrences.
     bundles: bool = True  # Whether its terms may have several predictors.
+    widths: tuple[tuple[Hashable, int], ...] = ()  # Of its sparse products' rows.
     wide: bool = False  # Whether to take the widest, rather than the safest.
     conditional: bool = True  # Whether it may be conditional on family blocks.
 
@@ -158,6 +161,16 @@ class Plan:
         states = self.joint.field.states if self.joint.field else None
         return bool(states and not states.suits(data))
 
+    def sparse_products(self, data: Data) -> tuple[tuple[Hashable, int], ...]:
+        """The widths of those in the field. On a mesh no process has all the rows."""
+        field = self.joint.field
+        if not field or any(map(is_sharded, data)):
+            return ()
+        nodes = [factor.terms["residual"] for factor in field.gaussian]
+        nodes += [likelihood.factor.log_prob for likelihood in field.likelihoods]
+        known = dict(zip(self.model.data, data, strict=True))
+        return tuple(measure(nodes, field.packing.names, known).items())
+
     def has_impossible_states(self, data: Data) -> bool:
         """Among the labels that the field is conditional on."""
         return bool(self.joint.labels) and not state_check(self.model, self.joint)(data)
@@ -248,7 +261,7 @@ def field_among(model: Model, names: Sequence[str], choices: Choices) -> Field |
     held = held_by_family(model, names, choices)
     free = [name for name in names if name not in held]
     field = find(model, free) if choices.field else None
-    return field and replace(field, restates=choices.states)
+    return field and replace(field, restates=choices.states, widths=choices.widths)
 
 
 def constant_factors(model: Model) -> tuple[Factor, ...]:

@@ -26,6 +26,7 @@ from cvi.linalg.rebased import (
     orthogonalise,
     projected,
 )
+from cvi.linalg.rows import SummedRows
 from cvi.linalg.updated import Updated, is_wide
 
 LOPSIDED = 1e7  # A condition number of the precision.
@@ -127,7 +128,10 @@ class StructureFinder:
             weights = [field.precision_of(f, data, ones) for f in field.gaussian]
             weights += [x.weights(data, ones) for x in field.likelihoods]
             maps = field.affine_maps(data, ones)
-            return [(a.rows, weight) for a, weight in zip(maps, weights, strict=True)]
+            rows = (
+                a.rows.short if isinstance(a.rows, SummedRows) else a.rows for a in maps
+            )
+            return list(zip(rows, weights, strict=True))
 
         return jax.jit(design)
 

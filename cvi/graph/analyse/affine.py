@@ -88,6 +88,8 @@ def keeps_degree(eqn: JaxprEqn, inputs: list[Degree]) -> bool:
     name = eqn.primitive.name
     if name in BILINEAR:
         return FIXED in inputs
+    if name == "bcoo_dot_general":  # Its operands are entries, indices and an array.
+        return inputs[0] == inputs[1] == FIXED
     if name in LINEAR_GIVEN:
         return not any(inputs[LINEAR_GIVEN[name]])
     return name in LINEAR or (name == "integer_pow" and eqn.params["y"] == 1)

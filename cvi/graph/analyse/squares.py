@@ -1,5 +1,6 @@
 """Recognise the ways in which a square is written."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -77,8 +78,8 @@ def as_square(node: Node, names: frozenset[str]) -> Square | None:
     if is_same(a, b):
         return Square(node, a, scale)
     for x, image in ((a, b), (b, a)):
-        if (matrix := matrix_of(image, x, names)) and node.shape == x.shape:
-            return Square(*derive(polarised, node, x, image, matrix, scale))
+        if (diagonal := diagonal_of(image, x, names)) and node.shape == x.shape:
+            return Square(*derive(polarised, node, x, image, diagonal, scale))
     return None
 
 
@@ -117,27 +118,44 @@ def is_same(a: Node, b: Node, depth: int = MAX_DEPTH) -> bool:
     return counted and all(is_same(x, y, depth - 1) for x, y in pairs)
 
 
-def matrix_of(image: Node, x: Node, names: frozenset[str]) -> Node | None:
-    """Q, if `image` is a multiple of Q x or x Q for an affine vector x."""
+def diagonal_of(image: Node, x: Node, names: frozenset[str]) -> Node | None:
+    """That of Q, if `image` is Q x or x Q for an affine vector x."""
     equation = image.equation
-    if not equation or equation.name != "dot_general" or len(x.shape) != 1:
+    if not equation or not x.shape == image.shape == (x.size,):
         return None
-    for vector, matrix in (equation.inputs, equation.inputs[::-1]):
-        if matrix.shape == x.shape * 2 and not matrix.unknowns & names:
-            core, scale = without_multiples(vector, names)
-            if is_same(core, x) and is_affine(x, names) and not scale.shape:
-                return derive(jnp.multiply, matrix, scale)
-    return None
+    inputs = equation.inputs
+    fixed = [node for node in inputs if not node.unknowns & names]
+    ranks = tuple(len(node.shape) for node in fixed)
+    diagonal = DIAGONALS.get((equation.name, ranks))
+    if not diagonal or len(fixed) != len(inputs) - 1 or not is_affine(image, names):
+        return None
+    [vector] = (node for node in inputs if node not in fixed)
+    core, scale = without_multiples(vector, names)
+    if scale.shape or not is_same(core, x):
+        return None
+    return derive(lambda scale, *q: scale * diagonal(x.size, *q), scale, *fixed)
+
+
+def sparse_diagonal(size: int, values: Array, indices: Array) -> Array:
+    rows, columns = indices[:, 0], indices[:, -1]
+    return jnp.zeros(size).at[rows].add(jnp.where(rows == columns, values, 0))
+
+
+# By a product's name, and the ranks of the arrays that hold its matrix.
+DIAGONALS: dict[tuple, Callable[..., Array]] = {
+    ("dot_general", (2,)): lambda _, matrix: jnp.diagonal(matrix),
+    ("bcoo_dot_general", (1, 2)): sparse_diagonal,
+}
 
 
 def polarised(
-    rows: Array, x: Array, image: Array, matrix: Array, scale: Array
+    rows: Array, x: Array, image: Array, diagonal: Array, scale: Array
 ) -> tuple[Array, Array, Array]:
     """4 x y = (s x + y / s)² − (s x − y / s)², which needs no root of a singular Q.
 
     With s² the diagonal of Q, neither square dwarfs the product.
     """
-    diagonal = lax.stop_gradient(jnp.abs(jnp.diagonal(matrix)))
+    diagonal = lax.stop_gradient(jnp.abs(diagonal))
     s = jnp.sqrt(jnp.where(diagonal > 0, diagonal, 1))
     residual = jnp.stack([s * x + image / s, s * x - image / s])
     quarter = jnp.broadcast_to(scale / 4, x.shape)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cvi.devices.sharded import is_sharded
 from cvi.graph.analyse.addends import Reading, addends_of, possible_zeros
 from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.recurrences import as_recurrence
@@ -65,6 +66,8 @@ class States:
 
     def suits(self, data: Data) -> bool:
         nodes = [node for chain in self.chains for node in chain.multipliers]
+        if any(map(is_sharded, data)):  # No process could see all the zeros.
+            return not nodes
         found = compute(nodes, dict(zip(self.model.data, data, strict=True)))
         return all(np.all(np.isfinite(x) & (x != 0)) for x in found)
 

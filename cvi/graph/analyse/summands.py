@@ -25,8 +25,8 @@ from cvi.graph.supports import literal
 
 # A density that a Python loop has added up stays whole, as each piece is compiled.
 MAX_VISITS = 200
-SUMS = words("dot_general reduce_sum")
-HOMOGENEOUS = words("div dot_general mul")  # Zero if the moving operand is.
+SUMS = words("bcoo_dot_general dot_general reduce_sum")
+HOMOGENEOUS = words("bcoo_dot_general div dot_general mul")  # Zero at zero.
 # These give equal weights to all of an operand, if their result has equal weights.
 EVEN = words(
     """

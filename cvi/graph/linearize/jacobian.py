@@ -1,7 +1,7 @@
 """The design matrices of an affine function, by sparse forward propagation."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.core
@@ -21,7 +21,9 @@ from cvi.graph.linearize.parts import (
     densify,
     simplify,
 )
+from cvi.graph.linearize.products import Widths, by_entries
 from cvi.graph.linearize.rules import AffineArray, apply_rule
+from cvi.graph.linearize.sums import MAX_SUMS, long_sums, with_sums
 from cvi.graph.linearize.windows import by_indexing
 from cvi.graph.primitives import CALLS
 from cvi.linalg.rows import Rows
@@ -35,35 +37,58 @@ _CALLS = {*CALLS, "custom_vjp_call"}
 def linearize(
     function: Callable[[dict[str, Array]], Sequence[Array]],
     shapes: Mapping[str, tuple[int, ...]],
+    measured: Iterable[tuple[Hashable, int]] = (),
+    share: bool = False,
 ) -> list[tuple[Array, Rows]]:
     """Write each raveled output of an affine function as offset + A x.
 
     x concatenates the raveled inputs in the order of `shapes`. Widths follow from
     shapes alone, and `Rows.index` from the function's indices, never its coefficients.
+    The exception is the products whose widths are `measured`.
+    With `share`, rows that read the same long sums are `SummedRows`.
     Raises `TooLarge` before forming a huge array.
     """
     dtype, size = jnp.result_type(float), 0
     inputs, known = {}, {}
     for name, shape in shapes.items():
         node = inputs[name] = Node(jax.core.ShapedArray(tuple(shape), dtype))
-        site = range(size, size + node.size)
-        index = np.arange(site.start, site.stop, dtype=np.int32).reshape(*shape, 1)
-        identity = LinearPart(site, index, np.ones([1] * index.ndim, dtype))
-        known[node] = AffineArray(node.aval, None, [identity] if site else [])
-        size = site.stop
+        known[node] = AffineArray(node.aval, None, _identity(node, size, dtype))
+        size += node.size
 
     def ordered(*values: Array) -> list[Array]:
         return list(function(dict(zip(shapes, values, strict=True))))
 
-    outputs = _interpret(derive(ordered, *inputs.values()), known)
-    return [
-        (jnp.asarray(output.known().reshape(-1), dtype), _rows(output, size, dtype))
-        for output in outputs
-    ]
+    outputs, widths = derive(ordered, *inputs.values()), dict(measured)
+    apart, total, rows = dict(known), size, []
+    sums = (
+        long_sums(outputs, lambda x: _interpret([x], known, widths)[0]) if share else {}
+    )
+    for node, array in sums.items():  # Each poses as one more site.
+        apart[node] = array._replace(parts=_identity(node, total, dtype))
+        total += node.size
+        rows.append(_rows(array, size, dtype).to_dense())
+    matrix = jnp.concatenate(rows) if rows else None
+
+    def affine_map(node: Node) -> tuple[Array, Rows]:
+        many = matrix is not None and node.size > MAX_SUMS
+        [array] = _interpret([node], apart if many else known, widths)
+        offset = jnp.asarray(array.known().reshape(-1), dtype)
+        if matrix is None or all(part.site.stop <= size for part in array.parts):
+            return offset, _rows(array, size, dtype)
+        return offset, with_sums(_rows(array, total, dtype), matrix)
+
+    return list(map(affine_map, outputs))
+
+
+def _identity(node: Node, start: int, dtype: Any) -> list[LinearPart]:
+    """The parts of a site, whose entries are the columns from `start` on."""
+    site = range(start, start + node.size)
+    index = np.arange(site.start, site.stop, dtype=np.int32).reshape(*node.shape, 1)
+    return [LinearPart(site, index, np.ones([1] * index.ndim, dtype))] if site else []
 
 
 def _interpret(
-    wanted: Sequence[Node], known: dict[Node, AffineArray]
+    wanted: Sequence[Node], known: dict[Node, AffineArray], widths: Widths
 ) -> list[AffineArray]:
     """Compute nodes as affine arrays, adding those on the way to `known`."""
 
@@ -72,15 +97,18 @@ def _interpret(
 
     for equation in ancestry(wanted, known):
         operands = [read(node) for node in equation.inputs]
-        if not any(operand.parts for operand in operands):
+        moving = [bool(operand.parts) for operand in operands]
+        if not any(moving):
             values = equation(*(operand.at_zero() for operand in operands))
             results = [
                 *map(AffineArray, (node.aval for node in equation.outputs), values)
             ]
         elif equation.name in _CALLS:
-            results = _interpret(inlined(equation), known)
-        elif plainer := by_indexing(equation, [bool(x.parts) for x in operands]):
-            results = _interpret(plainer, known)
+            results = _interpret(inlined(equation), known, widths)
+        elif plainer := by_indexing(equation, moving) or by_entries(
+            equation, moving, widths
+        ):
+            results = _interpret(plainer, known, widths)
         else:
             results = apply_rule(equation, operands)
             results = [each._replace(parts=simplify(each.parts)) for each in results]

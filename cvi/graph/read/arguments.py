@@ -9,6 +9,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.sparse import BCOO
 from scipy.sparse import issparse
 
 from cvi.devices.arrays import AnyArray, afresh
@@ -156,6 +157,13 @@ def splits(arguments: Arguments) -> Iterator[Split]:
         yield concrete(convert(as_frame))
         yield from abstract_then_concrete(convert(clean))
     yield concrete(arguments)
+    if any(map(issparse, jax.tree.leaves(arguments))):  # Last, as its methods are lost.
+        yield next(splits(jax.tree.map(as_bcoo, arguments, is_leaf=is_data)))
+
+
+def as_bcoo(x: Any) -> Any:
+    with jax.core.eval_context():
+        return BCOO.from_scipy_sparse(x.astype(float)) if issparse(x) else x
 
 
 def concrete(arguments: Arguments) -> Split:
@@ -228,8 +236,8 @@ def unusable(model: ModelFunction, arguments: Arguments, error: Exception) -> li
 def argument_faults(name: str, x: Any, indexing: bool) -> Iterator[str]:
     if issparse(x):
         yield (
-            f"The argument `{name}` is a scipy.sparse matrix, which JAX cannot use. "
-            f"Pass {name}.toarray(), or keep it sparse as "
+            f"The argument `{name}` is a scipy.sparse matrix. Multiply by it with `@`, "
+            f"pass {name}.toarray(), or keep it sparse as "
             f"jax.experimental.sparse.BCOO.from_scipy_sparse({name})."
         )
     elif isinstance(x, dict) or is_frame(x):

@@ -16,6 +16,7 @@ from cvi.graph.model import Factor, Latent, Model, Param
 from cvi.graph.read import sites
 from cvi.graph.read.running import Trace, is_latent
 from cvi.graph.read.sites import Site
+from cvi.graph.read.terms import has_traced_graph
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Skeleton:
     scanned: dict[str, bool] = field(default_factory=dict)
     subsamples: dict[str, int] = field(default_factory=dict)
     bounded_in_scan: bool = False
+    traced_graph: bool = False  # Whether a `CAR` has an abstract adjacency matrix.
 
 
 def outputs(trace: Trace, skeleton: Skeleton) -> dict[str, Any]:
@@ -56,6 +58,7 @@ def outputs(trace: Trace, skeleton: Skeleton) -> dict[str, Any]:
 def note_factor(site: Site, found: dict[str, Any], skeleton: Skeleton) -> None:
     name, fn = site["name"], site["fn"]
     base, mask = sites.unwrap(fn)
+    skeleton.traced_graph |= has_traced_graph(base)
     pairs = [] if mask is False else list(limits(base, *site.get("made", ())))
     if site["scale"] is not None:
         pairs.append(

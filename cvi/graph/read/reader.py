@@ -1,6 +1,7 @@
 """Trace a NumPyro model abstractly, without running or compiling anything."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from cvi.devices.arrays import AnyArray
 from cvi.graph.expression import Node, derive, splice
 from cvi.graph.model import Data, Model
 from cvi.graph.read import sites
-from cvi.graph.read.arguments import Arguments, ModelFunction, splits
+from cvi.graph.read.arguments import Arguments, ModelFunction, concrete, splits
 from cvi.graph.read.assemble import (
     Skeleton,
     assemble_model,
@@ -50,6 +51,7 @@ class Reading:
     build: Callable[[], Model]
     function: ModelFunction
     arguments: Callable[[Data], Arguments]  # Those that hold the given data.
+    traced_graph: bool = False  # Whether concrete arguments might show a sparse prior.
 
 
 def read(
@@ -74,11 +76,25 @@ def read(
             if not arrays:
                 failures.append((error, merge(arrays)))
     # A plain TypeError or AttributeError may only mean a frame in the wrong form.
-    error, concrete = min(
+    error, given = min(
         failures[:-1], key=lambda pair: type(pair[0]) in (TypeError, AttributeError)
     )
-    explain_failure(model, arguments, concrete, error)
+    explain_failure(model, arguments, given, error)
     raise error
+
+
+def settled(reading: Reading) -> Reading:
+    """Read again with concrete arguments, if they hold the graph of a `CAR`.
+
+    Its edges are then known, and NumPyro finds its eigenvalues once. This is only for
+    data that will not be traced later.
+    """
+    if reading.traced_graph:
+        with suppress(Exception):  # The model may need them to be JAX's arrays.
+            given = concrete(reading.arguments(reading.data))
+            if not (again := read_with(reading.function, *given)).traced_graph:
+                return again
+    return reading
 
 
 def read_with(
@@ -168,7 +184,9 @@ class ModelCall:
         )
         key = jax.tree.structure(second.shapes), repr(self.skeleton), jaxprs
         build = partial(self.build, first, second, free)
-        return Reading(data, key, build, self.model, self.arguments)
+        return Reading(
+            data, key, build, self.model, self.arguments, self.skeleton.traced_graph
+        )
 
     def build(self, first: Traced, second: Traced, free: dict) -> Model:
         avals, params = second.closed.in_avals, first.shapes["params"]

@@ -3,13 +3,17 @@
 A Gaussian density is −½ Σ precision · residual², plus terms free of its value and mean.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from scipy import sparse
 
 Terms = dict[str, Any]
 
@@ -48,9 +52,26 @@ def of_state_space(d: Any, value: Array) -> Terms:
 
 
 def of_conditional_autoregression(d: Any, value: Array) -> Terms:
-    root = jnp.linalg.cholesky(d.precision_matrix)
-    residual = jnp.einsum("...ji,...j->...i", root, value - d.loc)
-    return {"residual": residual, "precision": 1.0}
+    """By site and by edge: x · A x = Σᵢⱼ Aᵢⱼ xᵢ² − Σᵢ<ⱼ Aᵢⱼ (xᵢ − xⱼ)², if A = Aᵀ."""
+    x, size = value - d.loc, d.event_shape[0]
+    if has_traced_graph(d) or math.prod(d.adj_matrix.shape) > size**2:
+        root = jnp.linalg.cholesky(d.precision_matrix)
+        return {"residual": jnp.einsum("...ji,...j->...i", root, x), "precision": 1.0}
+    given = d.adj_matrix if d.is_sparse else np.reshape(d.adj_matrix, (size, size))
+    given = sparse.csr_array(given, dtype=float)
+    symmetric = (given + given.T) / 2
+    edges = sparse.triu(symmetric, 1, "coo")
+    fixed = np.r_[given.sum(axis=1), np.zeros(edges.nnz)]
+    slopes = np.r_[-symmetric.sum(axis=1), edges.data]
+    tau, rho = (
+        jnp.asarray(a)[..., None] for a in (d.conditional_precision, d.correlation)
+    )
+    residual = jnp.concatenate([x, x[..., edges.row] - x[..., edges.col]], axis=-1)
+    return {"residual": residual, "precision": tau * (fixed + rho * slopes)}
+
+
+def has_traced_graph(d: Any) -> bool:
+    return type(d) is dist.CAR and isinstance(d.adj_matrix, jax.core.Tracer)
 
 
 def of_mixture(d: Any, value: Array) -> Terms:

@@ -10,7 +10,6 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from jax.experimental.sparse import BCOO
 from numpyro.contrib.control_flow import scan
 from scipy import sparse, stats
 
@@ -200,12 +199,11 @@ def test_labels_of_a_floating_type_are_named(label, pick):
 
 
 @pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.coo_array])
-@pytest.mark.parametrize("pick", [lambda u, x: x @ u, lambda u, x: jnp.dot(x, u)])
-def test_a_scipy_sparse_matrix_gets_a_way_that_works(form, pick):
+def test_a_scipy_sparse_matrix_gets_a_way_that_works(form):
     x = form(np.eye(4)[LABELS])
     with pytest.raises(ValueError, match=r"`label` is a scipy\.sparse.*BCOO"):
-        screened(effects, x, Y, pick)
-    reading = screened(effects, BCOO.from_scipy_sparse(x), Y, lambda u, x: x @ u)
+        screened(effects, x, Y, lambda u, x: jnp.dot(x, u))
+    reading = screened(effects, x, Y, lambda u, x: x @ u)
     graph, u = reading.build(), np.arange(4.0)
     found = graph.evaluate(graph.factors["y"].log_prob, reading.data, {"u": u})
     np.testing.assert_allclose(found, stats.norm.logpdf(Y, u[LABELS]))
