@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cvi.linalg.interface import PrecisionFactor, Structure, Term
-from cvi.linalg.rows import SummedRows, inner, sum_of, weigh
+from cvi.linalg.rows import SummedRows, sum_of, weigh
 from cvi.linalg.updated import UpdatedFactor
 
 
@@ -23,12 +23,16 @@ def factorise(structure: Structure, terms: Sequence[Term]) -> PrecisionFactor:
     )
     if not summed:
         return factor
-    v, g = summed[0][0].sums, sum_of([_partner(*term) for term in summed])
+    pair = jnp.stack([summed[0][0].sums, sum_of([_partner(*term) for term in summed])])
+    solved = jax.vmap(jax.vmap(factor.solve))(pair)
     # 2 (g vᵀ + v gᵀ) is a difference of squares, which cancel least at equal lengths.
-    of_v, of_g = (lax.stop_gradient(_lengths(factor, x)) for x in (v, g))
-    balance = jnp.sqrt(of_g / of_v)[:, None]
-    v, g = v * balance / 2**0.5, g / balance / 2**0.5
-    return UpdatedFactor.of(UpdatedFactor.of(factor, v + g, 1), v - g, -1)
+    squares = lax.stop_gradient(jnp.sum(pair * solved, -1, keepdims=True))
+    squares = jnp.where(squares > 0, squares, 1)
+    balance = (squares[::-1] / squares) ** 0.25 / 2**0.5
+    (v, g), (of_v, of_g) = balance * pair, balance * solved
+    added = UpdatedFactor.of(factor, v + g, of_v + of_g, 1)
+    rest = of_v - of_g - ((v - g) @ added.left.T) @ added.left
+    return UpdatedFactor.of(added, v - g, rest, -1)
 
 
 def _partner(rows: SummedRows, weight: Array) -> Array:
@@ -37,9 +41,3 @@ def _partner(rows: SummedRows, weight: Array) -> Array:
     weighted = weigh(weight, loading) if jnp.ndim(weight) else weight * loading
     square = jnp.tensordot(weighted, loading, 2 * [[*range(loading.ndim - 1)]])
     return jax.vmap(rows.short.rmatvec, -1)(weighted) + square @ rows.sums / 2
-
-
-def _lengths(factor: PrecisionFactor, vectors: Array) -> Array:
-    """Under the covariance; one for a vector of zeros."""
-    squares = inner(jax.vmap(factor.solve)(vectors), vectors)
-    return jnp.sqrt(jnp.where(squares > 0, squares, 1))

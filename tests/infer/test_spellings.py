@@ -1,14 +1,18 @@
 """Models that differ only in how they are written get the same plan and posterior."""
 
+import re
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import sparse
 
 import cvi
-from tests.spellings import MONTHS, SPELLINGS, flat, observed
+from tests.spellings import MONTHS, SPELLINGS, flat, normal, observed
 from tests.tiers import tiered
 
 N = 60
@@ -37,7 +41,9 @@ def fitted(model, *arguments):
 
 
 def structure(plan):
-    return {row.family for row in plan.latents if row.block == "field"}
+    """The field's kind of precision and the size of its blocks, less their number."""
+    families = (row.family for row in plan.latents if row.block == "field")
+    return {re.sub(r"\d+ blocks of |, border \d+", "", x) for x in families}
 
 
 def series_of(fit, count=4000):
@@ -57,9 +63,7 @@ def test_spellings_of_a_series_share_their_plan_evidence_and_posterior(family):
     draws, [kind] = series_of(first), structure(first.plan)
     assert "banded" in kind
     for fit in others:
-        assert [x.split(", border")[0] for x in structure(fit.plan)] == [
-            kind.split(", border")[0]
-        ]
+        assert structure(fit.plan) == {kind}
         assert fit.diagnostics.verdict == first.diagnostics.verdict
         np.testing.assert_allclose(fit.elbo, first.elbo, rtol=1e-8)
         assert_draws_match(series_of(fit), draws.mean(0), draws.std(0))
@@ -107,3 +111,60 @@ def test_two_thousand_months_agree_with_a_kalman_smoother(spelling):
     evidence, mean, sd = kalman(y, 0.2)
     np.testing.assert_allclose(fit.log_evidence, evidence, rtol=1e-9)
     assert_draws_match(series_of(fit, 1000), mean, sd)
+
+
+GROUPS = 150
+GROUP = np.arange(3 * GROUPS) % GROUPS
+RING = np.roll(np.eye(GROUPS), 1, 0) + np.roll(np.eye(GROUPS), -1, 0)
+
+
+def centred(scale, _):
+    u = scale * normal("u", GROUPS)
+    return (u - u.mean())[GROUP]
+
+
+def zero_sum(scale, _):
+    return numpyro.sample("u", dist.ZeroSumNormal(scale, (GROUPS,)))[GROUP]
+
+
+def areal(scale, graph):
+    rho = numpyro.sample("rho", dist.Uniform(0, 0.95))
+    prior = dist.CAR(0.0, rho, scale**-2, graph, is_sparse=sparse.issparse(graph))
+    return numpyro.sample("u", prior)[GROUP]
+
+
+def product(scale, design):
+    return design @ (scale * normal("u", GROUPS))
+
+
+# Pairs of an effect and its argument.
+PAIRS = {
+    "zero sum": [(centred, None), (zero_sum, None)],
+    "map": [(areal, RING), (areal, sparse.csr_matrix(RING))],
+    "design": [
+        (lambda scale, group: scale * normal("u", GROUPS)[group], GROUP),
+        (product, sparse.csr_matrix(np.eye(GROUPS)[GROUP])),
+    ],
+    "walk": [
+        (lambda scale, _, x=SPELLINGS["walk"][name]: x(len(GROUP), scale / 8), None)
+        for name in ("distribution", "cumsum")
+    ],
+}
+
+
+@pytest.mark.parametrize("name", tiered(PAIRS, slow=[]))
+def test_spellings_agree_on_counts_with_a_learned_scale(name, tmp_path):
+    def model(effect, argument, y):
+        scale = numpyro.sample("scale", dist.HalfNormal())
+        series = numpyro.deterministic("series", normal("a") + effect(scale, argument))
+        numpyro.sample("y", dist.Poisson(jnp.exp(series)), obs=y)
+
+    y = np.random.default_rng(0).poisson(np.exp(1 + np.sin(GROUP / 7)))
+    first, second = (fitted(partial(model, f), x, y) for f, x in PAIRS[name])
+    assert first.diagnostics.verdict == second.diagnostics.verdict == "good"
+    assert structure(first.plan) == structure(second.plan)
+    assert "dense" not in str(structure(first.plan))
+    assert abs(first.log_evidence - second.log_evidence) < 0.2
+    draws = series_of(first)
+    assert_draws_match(series_of(second), draws.mean(0), draws.std(0))
+    second.save(tmp_path / "fit.npz")
