@@ -3,6 +3,7 @@
 Gaussian factors enter exactly; pseudo-observations t stand in for the others.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,38 +15,25 @@ import numpy as np
 from jax import Array, lax
 
 from cvi import linalg
+from cvi.blocks.affine import Affine
 from cvi.blocks.block import Inputs
+from cvi.graph.analyse.multiples import Unscaled, unscale
 from cvi.graph.analyse.states import Restated, States, find_states
+from cvi.graph.expression import Node
 from cvi.graph.linearize.jacobian import linearize
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.packing import Packing
 from cvi.graph.read.sites import trailing
-from cvi.linalg import Rows
 from cvi.linalg.mapped import MappedFactor
-from cvi.linalg.rows import bundle, sum_of
+from cvi.linalg.rows import SummedRows, sum_of
 from cvi.linalg.summed import factorise
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
 FIELD = "field"
+Terms = dict[int, Sequence[Node]]  # Some of `Field.terms`, by their places.
 # A precision of states loses digits where the innovations are small. In float32 it is
 # therefore taken only for a series too long to be dense.
 LONG_IN_FLOAT32 = 1000
-
-
-class Affine(NamedTuple):
-    offset: Array
-    rows: Rows
-
-    @classmethod
-    def of(cls, members: Sequence[tuple[Array, Rows]]) -> "Affine":
-        """One predictor for each row, or a bundle of several."""
-        if len(members) == 1:
-            return cls(*members[0])
-        offsets, rows = zip(*members, strict=True)
-        return cls(jnp.stack(offsets, axis=1), bundle(rows))
-
-    def __call__(self, x: Array) -> Array:
-        return self.offset + self.rows.matvec(x)
 
 
 class Conditional(NamedTuple):
@@ -123,21 +111,50 @@ class Field:
         """Whether its latents are linear, and each term has one predictor."""
         return not self.curved and all(len(x.nodes) == 1 for x in self.likelihoods)
 
-    def affine_maps(self, data: Data, values: Values) -> list[Affine]:
+    @property
+    def terms(self) -> list[Sequence[Node]]:
         """Each Gaussian factor's residuals, then each likelihood's predictors."""
-        residuals = [factor.terms["residual"] for factor in self.gaussian]
-        predictors = [node for x in self.likelihoods for node in x.nodes]
+        residuals = [[factor.terms["residual"]] for factor in self.gaussian]
+        return [*residuals, *(x.nodes for x in self.likelihoods)]
 
+    @cached_property
+    def unscaled(self) -> list[Unscaled | None]:
+        """By term, if other unknowns rescale its columns."""
+        latents = [self.model.latents[name] for name in self.packing.names]
+        sites = {x.name: x.node for x in latents}
+        direct = not self.states and all(x.shape == x.free_shape for x in latents)
+        return [unscale(nodes, sites) if direct else None for nodes in self.terms]
+
+    def affine_maps(self, data: Data, values: Values) -> list[Affine]:
+        """One for each of the terms."""
+        maps = self.linearize(data, values, dict(enumerate(self.terms)), self.restates)
+        if self.widths or any(isinstance(a.rows, SummedRows) for a in maps.values()):
+            return list(maps.values())
+        unscaled = {i: x for i, x in enumerate(self.unscaled) if x}
+        bases = self.linearize(data, values, {i: x.nodes for i, x in unscaled.items()})
+        for i, x in unscaled.items():
+            scales = self.model.evaluate(x.scales, data, values)
+            by_site = [
+                jnp.broadcast_to(scales.get(name, 1.0), math.prod(shape))
+                for name, shape in self.packing.shapes
+            ]
+            maps[i] = Affine(*maps[i][:2], bases[i].rows, jnp.concatenate(by_site))
+        return list(maps.values())
+
+    def linearize(
+        self, data: Data, values: Values, terms: Terms, share: bool = False
+    ) -> dict[int, Affine]:
         def function(free: Values) -> list[Array]:
             known, results, _ = self.restate(data, values, free)
-            wanted = residuals, predictors
-            found, more = self.model.evaluate(wanted, data, known, results)
-            return [*map(jnp.broadcast_to, found, map(extent, self.gaussian)), *more]
+            found = self.model.evaluate(terms, data, known, results)
+            for i, factor in enumerate(self.gaussian):
+                if i in found:
+                    found[i] = [jnp.broadcast_to(*found[i], extent(factor))]
+            return [x for i in terms for x in found[i]]
 
         shapes = dict(self.packing.shapes)
-        maps = iter(linearize(function, shapes, self.widths, share=self.restates))
-        counts = [1] * len(residuals) + [len(x.nodes) for x in self.likelihoods]
-        return [Affine.of([*islice(maps, count)]) for count in counts]
+        members = iter(linearize(function, shapes, self.widths, share) if terms else ())
+        return {i: Affine.of([*islice(members, len(x))]) for i, x in terms.items()}
 
     def precision_of(self, factor: Factor, data: Data, values: Values) -> Array:
         """The weight of a Gaussian factor's residuals: one number, or one for each."""
@@ -153,25 +170,24 @@ class Field:
     def condition(
         self, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo]
     ) -> Conditional:
-        maps, gains = (
-            self.affine_maps(inputs.data, values),
-            self.gains(inputs.data, values),
-        )
-        pseudo = list(map(Pseudo.scaled, pseudo, gains))
-        weights = [self.precision_of(f, inputs.data, values) for f in self.gaussian]
-        sources = [*(Pseudo(jnp.zeros(()), weight) for weight in weights), *pseudo]
+        data, structure = inputs.data, inputs.layout[FIELD]
+        maps, gains = self.affine_maps(data, values), self.gains(data, values)
+        weights = [self.precision_of(f, data, values) for f in self.gaussian]
+        scaled = list(map(Pseudo.scaled, pseudo, gains))
+        sources = [*(Pseudo(jnp.zeros(()), weight) for weight in weights), *scaled]
         pairs = list(zip(maps, sources, strict=True))
-        precision = factorise(
-            inputs.layout[FIELD], [(a.rows, t.precision) for a, t in pairs]
-        )
-        shift = sum_of([a.rows.rmatvec(t.slope(a.offset)) for a, t in pairs])
-        mean = precision.solve(shift)
-        for _ in range(inputs.layout[FIELD].refinements):
-            pulls = [a.rows.rmatvec(t.slope(a(mean))) for a, t in pairs]
-            mean += precision.solve(sum_of(pulls))
-        return Conditional(mean, precision, maps[len(weights) :], pseudo)
+        predictors, held = maps[len(weights) :], [t.precision for t in pseudo]
+        terms = [
+            *map(Affine.term, maps, weights),
+            *map(Affine.term, predictors, held, gains),
+        ]
+        precision = factorise(structure, terms)
+        mean = precision.solve(sum_of([a.pull(t.slope(a.offset)) for a, t in pairs]))
+        for _ in range(structure.refinements):
+            mean += precision.solve(sum_of([a.pull(t.slope(a(mean))) for a, t in pairs]))
+        return Conditional(mean, precision, predictors, scaled)
 
-    def gains(self, data: Data, values: Values) -> list[Array | float]:
+    def gains(self, data: Data, values: Values) -> list[Array | None]:
         return [x.gain(data, values) for x in self.likelihoods]
 
     def gaussian_density(self, data: Data, values: Values, x: Array) -> Array | float:
@@ -219,7 +235,7 @@ class Field:
         length = distance(q, marginals, targets)
         length = jnp.where(jnp.isfinite(bound), length, jnp.nan)
         gains = self.gains(inputs.data, values)
-        targets = [t.scaled(1 / gain) for t, gain in zip(targets, gains, strict=True)]
+        targets = [t.scaled(gain, -1) for t, gain in zip(targets, gains, strict=True)]
         return Refit(q, marginals, bound, excess, targets, length)
 
 
@@ -243,7 +259,7 @@ def distance(
     spread, pulls = jnp.zeros(()), []
     for t, target, f, a in zip(q.pseudo, targets, marginals, q.predictors, strict=True):
         change = Pseudo(target.shift - t.shift, target.precision - t.precision)
-        pulls.append(a.rows.rmatvec(change.slope(f.mean)))
+        pulls.append(a.pull(change.slope(f.mean)))
         size = f.norm(t.precision) + f.norm(target.precision)
         spread += (
             jnp.sum(f.norm(change.precision) ** 2 / jnp.where(size > 0, size, 1.0)) / 2

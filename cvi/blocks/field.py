@@ -57,7 +57,8 @@ class FieldBlock(Block):
 
         Where a likelihood may have several modes, every other start is the prior.
         """
-        spread = 2.0 if attempt and not self.joint.outer.size else 0.0
+        spread = 2.0 if not self.joint.outer.size else 0.0 if self.field.plain else 1.0
+        spread *= attempt > 0
         fragile = not all(x.predictor.log_concave for x in self.field.likelihoods)
         weight = FAINT if fragile and attempt % 2 else 1.0
         return [

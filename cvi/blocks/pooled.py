@@ -65,7 +65,7 @@ class PooledBlock(Block):
         """One full step, in the form that `FieldBlock` holds."""
         pseudo = self.sources(inputs, q)[2][len(self.field.gaussian) :]
         gains = self.field.gains(inputs.data, q.get(PARAMS, {}))
-        return [t.scaled(1 / gain) for t, gain in zip(pseudo, gains, strict=True)]
+        return [t.scaled(gain, -1) for t, gain in zip(pseudo, gains, strict=True)]
 
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
         total, gaussian, sources = self.sources(inputs, q)

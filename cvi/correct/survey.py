@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import expit
 
+from cvi.blocks.block import Q
+from cvi.blocks.conditional import FIELD
 from cvi.correct import modes
 from cvi.correct.correction import Corrector
 from cvi.correct.error import Report, Undefined, entry
@@ -17,7 +19,7 @@ from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.verdict import Modes
 from cvi.correct.weights import Weights
 from cvi.devices.sharded import fetch
-from cvi.engine.search import CLEARLY_WORSE, Search
+from cvi.engine.search import APART, CLEARLY_WORSE, Search
 from cvi.plan.choose import Plan
 
 MODE_DRAWS = 256  # Their range, near ±2.8 sds, marks out a mode.
@@ -41,6 +43,8 @@ def survey_starts(
     continuous = {block.name for block in plan.joint_blocks} - labels
     for climb in filter(search.has_ended, others):
         lag, apart = best.elbo - climb.elbo, search.apart(climb, best)
+        if not apart and outcome and fields_differ(view, climb.state.q):
+            apart = [FIELD]
         if set(apart) - continuous:
             rivals += lag < CLEARLY_WORSE / 2
         elif apart and outcome:
@@ -60,9 +64,22 @@ def survey_starts(
     )
 
 
+def fields_differ(view: View, other: Q) -> bool:
+    """Whether two starts with the same θ have put a field of bundles in two places."""
+    if view.maps.joint.plain or not len(view.outer.mean):
+        return False
+    ours, theirs = view.middle, replace(view, q={**view.q, FIELD: other[FIELD]}).middle
+    return bool(
+        np.any(
+            np.abs(np.subtract(ours.mean, theirs.mean))
+            > 2 * APART * np.asarray(ours.sd)
+        )
+    )
+
+
 def marks(view: View, rng: np.random.Generator) -> Draws:
-    """Draws of q that mark out its mode: of θ or, without one, of the field."""
-    if size := len(view.outer.mean):
+    """Draws of q that mark out its mode: of θ alone, if that decides the field's."""
+    if (size := len(view.outer.mean)) and view.maps.joint.plain:
         return view.outer_values(rng.standard_normal((MODE_DRAWS, size)))
     space = view.whole()
     return space.evaluate(rng.standard_normal((MODE_DRAWS, space.size))).values

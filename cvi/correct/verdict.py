@@ -57,6 +57,7 @@ class Modes(NamedTuple):
     rivals: int = 0  # Starts that ended at a mode which the draws lack.
     confirmed: bool = True  # Whether the optimum is unique, or was found twice.
     groups: tuple[str, ...] = ()  # Entries of the field that have such a mode.
+    mirrored: tuple[str, ...] = ()  # Latents whose signs can change together.
 
 
 class Finding(NamedTuple):
@@ -192,6 +193,13 @@ def of_modes(modes: Modes) -> Iterator[Finding]:
     elif not modes.confirmed:
         reason = f"Only one of {modes.starts} starts found this optimum, so there may "
         yield Finding("doubtful", reason + "be a better one.", "Raise num_starts.")
+    if modes.mirrored:
+        yield Finding(
+            "doubtful",
+            f"The posterior is as high with the signs of {names(modes.mirrored)} "
+            "changed: it has several modes, and this fit covers one.",
+            IDENTIFY,
+        )
     if modes.groups:
         yield Finding(
             "doubtful",

@@ -24,6 +24,7 @@ from cvi.correct.joint.whole import (
     leave_joint,
     solved,
 )
+from cvi.correct.mirrors import find_mirror
 from cvi.correct.parts import parts_of, with_marginals
 from cvi.correct.space import join_draws
 from cvi.correct.survey import survey_groups, survey_starts
@@ -129,6 +130,9 @@ class Ending:
         if not best.converged or search.step_size < 1:  # Only a full step is exact.
             flaws = flaws._replace(inexact=())
         reports = [locate(x, self.audit, posterior, search.rng) for x in reports]
+        if not course.interrupted:
+            mirrored = find_mirror(self.audit, plan, posterior, search.rng)
+            modes = modes._replace(mirrored=mirrored)
         names = [block.name for block in search.blocks]
         shares = dict(zip(names, best.settled_shares, strict=True))
         if outcome and outcome.elbo is not None:

@@ -10,7 +10,7 @@ from cvi.linalg import small
 from cvi.linalg.band import BandFactor, factor_band
 from cvi.linalg.blocks import BlockFactor, factor_blocks
 from cvi.linalg.dense import DenseFactor, checked_cholesky, diagonal_of, solve_lower
-from cvi.linalg.interface import PrecisionFactor, Structure, Term
+from cvi.linalg.interface import PrecisionFactor, ScaledTerm, Structure, Term
 from cvi.linalg.layout import Layout
 from cvi.linalg.rows import Rows, gather, sum_of
 
@@ -88,8 +88,12 @@ class Arrow(Structure):
         return arrow_cost(layout.count, layout.width, layout.banded, layout.border)
 
     def factor(self, terms: Sequence[Term]) -> ArrowFactor:
+        return self.factor_scaled([(*term, None) for term in terms])
+
+    def factor_scaled(self, terms: Sequence[ScaledTerm]) -> ArrowFactor:
         layout = self.layout
-        packed = sum_of([layout.gram(rows, weight) for rows, weight in terms])
+        grams = [(layout.gram(rows, weight), s) for rows, weight, s in terms]
+        packed = sum_of([x if s is None else x * layout.outer(s) for x, s in grams])
         bands, coupling, square = layout.unpack(packed)
         core = factor_band(*bands) if layout.banded else factor_blocks(*bands)
         if layout.border:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from cvi.devices.evenly import device_count
-from cvi.linalg.interface import PrecisionFactor, Structure, Term
+from cvi.linalg.interface import PrecisionFactor, ScaledTerm, Structure, Term
 from cvi.linalg.rows import Rows, gather, inner, scatter, spread, sum_of, take, weigh
 
 # A matrix with more than _LARGE entries is weighted _CHUNK rows at a time, so that
@@ -70,7 +70,11 @@ class Dense(Structure):
         return float(self.size) ** 3
 
     def factor(self, terms: Sequence[Term]) -> DenseFactor:
-        precision = sum_of([gram(_compact(rows), weight) for rows, weight in terms])
+        return self.factor_scaled([(*term, None) for term in terms])
+
+    def factor_scaled(self, terms: Sequence[ScaledTerm]) -> DenseFactor:
+        grams = [(gram(_compact(rows), weight), s) for rows, weight, s in terms]
+        precision = sum_of([x if s is None else x * jnp.outer(s, s) for x, s in grams])
         return DenseFactor(checked_cholesky(precision, diagonal_of(precision)))
 
 

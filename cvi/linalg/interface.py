@@ -8,6 +8,7 @@ import jax
 from cvi.linalg.rows import Rows
 
 Term = tuple[Rows, jax.Array]
+ScaledTerm = tuple[Rows, jax.Array, jax.Array | None]  # Last, a scale for each column.
 
 
 class PrecisionFactor(ABC):
@@ -58,6 +59,10 @@ class Structure(ABC):
     @abstractmethod
     def factor(self, terms: Sequence[Term]) -> PrecisionFactor:
         """Factorise P = Σ Aᵀ diag(w) A; each w is a scalar or one per row."""
+
+    def factor_scaled(self, terms: Sequence[ScaledTerm]) -> PrecisionFactor:
+        """The same for A diag(s). Some structures apply s after summing the rows."""
+        return self.factor([(a if s is None else a.scaled(s), w) for a, w, s in terms])
 
     @property
     def differentiable(self) -> bool:

@@ -70,6 +70,16 @@ class Layout:
         packed = sum_of(parts) if parts else jnp.zeros(self._length, rows.dense.dtype)
         return packed if per_row else weight * packed
 
+    def outer(self, x: jax.Array) -> jax.Array:
+        """x xᵀ, packed."""
+        x = gather(x, self.latent)
+        blocks = x[: self.core].reshape(self.count, self.width)
+        rows = [blocks, jnp.roll(blocks, -1, axis=0)][: 1 + self.banded]
+        parts = [row[:, :, None] * blocks[:, None] for row in rows]
+        return jnp.concatenate(
+            [*map(jnp.ravel, parts), jnp.outer(x, x[self.core :]).ravel()]
+        )
+
     def unpack(self, packed: jax.Array) -> tuple[list[jax.Array], jax.Array, jax.Array]:
         """The core's bands, its coupling to the border, and the border's square.
 

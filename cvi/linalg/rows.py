@@ -94,6 +94,13 @@ class Rows:
         total = sum_of(parts) if parts else inner(value, value)
         return (total + total.mT) / 2 if self.bundled else total
 
+    def scaled(self, scale: jax.Array) -> "Rows":
+        """A diag(scale)."""
+        dense = self.dense * self.align(take(scale, self.columns)[None])
+        return replace(
+            self, dense=dense, value=self.value * self.align(gather(scale, self.index))
+        )
+
     def squared(self) -> "Rows":
         """With each coefficient squared."""
         return replace(self, dense=jnp.square(self.dense), value=jnp.square(self.value))

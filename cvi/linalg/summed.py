@@ -10,19 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvi.linalg.interface import PrecisionFactor, Structure, Term
+from cvi.linalg.interface import PrecisionFactor, ScaledTerm, Structure
 from cvi.linalg.rows import SummedRows, sum_of, weigh
 from cvi.linalg.updated import UpdatedFactor
 
 
-def factorise(structure: Structure, terms: Sequence[Term]) -> PrecisionFactor:
-    """`structure.factor`, for terms that may have sums. All have the same ones."""
+def factorise(structure: Structure, scaled: Sequence[ScaledTerm]) -> PrecisionFactor:
+    """`factor_scaled`, for terms that may have sums. All have the same ones."""
+    if not any(isinstance(a, SummedRows) for a, _, _ in scaled):
+        return structure.factor_scaled(scaled)
+    # Beside sums, a term's columns all have the same scale.
+    terms = [(a, w if s is None else w * s[0] ** 2) for a, w, s in scaled]
     summed = [(a, weight) for a, weight in terms if isinstance(a, SummedRows)]
     factor = structure.factor(
         [(a.short if isinstance(a, SummedRows) else a, weight) for a, weight in terms]
     )
-    if not summed:
-        return factor
     pair = jnp.stack([summed[0][0].sums, sum_of([_partner(*term) for term in summed])])
     solved = jax.vmap(jax.vmap(factor.solve))(pair)
     # 2 (g vᵀ + v gᵀ) is a difference of squares, which cancel least at equal lengths.

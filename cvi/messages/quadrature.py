@@ -62,10 +62,8 @@ class Pseudo(NamedTuple):
         """It has an entry for each predictor."""
         return (self.shift - self.times(f) / 2) * f
 
-    def scaled(self, gain: Array | float) -> "Pseudo":
-        if isinstance(gain, float) and gain == 1:
-            return self
-        return Pseudo(gain * self.shift, gain * self.precision)
+    def scaled(self, gain: Array | float | None, power: int = 1) -> "Pseudo":
+        return self if gain is None else Pseudo(*(gain**power * x for x in self))
 
 
 class Marginals(NamedTuple):
@@ -141,10 +139,10 @@ class Likelihood:
 
         return log_likelihood
 
-    def gain(self, data: Data, values: Values) -> Array | float:
-        """The factor by which θ scales the pseudo-observations."""
+    def gain(self, data: Data, values: Values) -> Array | None:
+        """The factor by which θ scales the pseudo-observations, if it does."""
         if self.precision is None:
-            return 1.0
+            return None
         return jnp.exp(
             jnp.log(self.model.evaluate(self.precision, data, values)).mean()
         )

@@ -60,7 +60,8 @@ class Stake(NamedTuple):
     precision: PrecisionFactor
     predictors: Any  # The mean of each likelihood's.
     offset: Any  # The first probe's draw, less the mean.
-    stiffness: Any  # The diagonal of the precision, estimated by the probes.
+    sd: Any  # Of each coordinate, estimated by the probes.
+    stiffness: Any  # The diagonal of the precision, likewise.
     misfit: Any  # The squared distance of another point from that draw, in sds.
 
 
@@ -74,9 +75,14 @@ def stake(
     slope = jax.grad(partial(field.integrand, inputs.data, values, gaussian))
     slopes = jax.vmap(slope)(jnp.vstack([mean[None] + offsets, other]))
     misfit = (other - mean - offsets[0]) @ (slopes[0] - slopes[-1])
-    stiffness = jnp.mean(slopes[:-1] ** 2, axis=0)
+    sd, stiffness = (
+        jnp.mean(offsets**2, axis=0) ** 0.5,
+        jnp.mean(slopes[:-1] ** 2, axis=0),
+    )
     predictors = [a(mean) for a in gaussian.predictors]
-    return Stake(mean, gaussian.precision, predictors, offsets[0], stiffness, misfit)
+    return Stake(
+        mean, gaussian.precision, predictors, offsets[0], sd, stiffness, misfit
+    )
 
 
 @np.errstate(all="ignore")
