@@ -15,7 +15,7 @@ from cvi.plan.free import is_linear
 from cvi.posterior.posterior import Posterior
 
 DRAWS = 200
-FAR = 3.0  # The sds between a mean and zero, beyond which draws lack its mirror image.
+FAR = 5.0  # The sds between a mean and zero, beyond which draws lack its mirror image.
 MOST_TRIALS = 64  # Every subset of six sites.
 
 
