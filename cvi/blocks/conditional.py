@@ -184,7 +184,9 @@ class Field:
         precision = factorise(structure, terms)
         mean = precision.solve(sum_of([a.pull(t.slope(a.offset)) for a, t in pairs]))
         for _ in range(structure.refinements):
-            mean += precision.solve(sum_of([a.pull(t.slope(a(mean))) for a, t in pairs]))
+            mean += precision.solve(
+                sum_of([a.pull(t.slope(a(mean))) for a, t in pairs])
+            )
         return Conditional(mean, precision, predictors, scaled)
 
     def gains(self, data: Data, values: Values) -> list[Array | None]:
