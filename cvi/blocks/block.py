@@ -68,6 +68,11 @@ class Block(ABC):
     roughness: float = 0.0  # The distance that kinks may leave at an optimum.
     tells_starts_apart: bool = True  # Whether `separation` is worth its arguments.
 
+    @property
+    def negligible(self) -> float:
+        """The distance of a step that needs no test."""
+        return self.tolerance
+
     @abstractmethod
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Held:
         """Choose where to start, on the host, as floating-point arrays."""

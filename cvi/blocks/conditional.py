@@ -234,8 +234,11 @@ class Field:
             targets.append(target)
             excess.append(value - expected_log_density(t, f))
         bound = sum(excess, self.surrogate(inputs.data, values, q))
-        length = distance(q, marginals, targets)
-        length = jnp.where(jnp.isfinite(bound), length, jnp.nan)
+        shift, spread = distances(q, marginals, targets)
+        length = jnp.where(jnp.isfinite(bound), shift + spread, jnp.nan)
+        doubt = jnp.minimum(shift / q.mean.size, 1)
+        each = zip(self.likelihoods, targets, marginals, strict=True)
+        targets = [likelihood.steadied(t, f, doubt) for likelihood, t, f in each]
         gains = self.gains(inputs.data, values)
         targets = [t.scaled(gain, -1) for t, gain in zip(targets, gains, strict=True)]
         return Refit(q, marginals, bound, excess, targets, length)
@@ -252,12 +255,12 @@ class Refit(NamedTuple):
     distance: Array  # To the targets.
 
 
-def distance(
+def distances(
     q: Conditional,
     marginals: Sequence[Marginals],
     targets: Sequence[Pseudo],
-) -> Array:
-    """Half the squared Fisher norm of a step; its covariance part is bounded by row."""
+) -> tuple[Array, Array]:
+    """Half a step's squared Fisher norm: in the mean, and bounded in the covariance."""
     spread, pulls = jnp.zeros(()), []
     for t, target, f, a in zip(q.pseudo, targets, marginals, q.predictors, strict=True):
         change = Pseudo(target.shift - t.shift, target.precision - t.precision)
@@ -266,7 +269,8 @@ def distance(
         spread += (
             jnp.sum(f.norm(change.precision) ** 2 / jnp.where(size > 0, size, 1.0)) / 2
         )
-    return spread + sum(pulls) @ q.precision.solve(sum(pulls)) / 2 if pulls else spread
+    pull = sum_of(pulls) if pulls else None
+    return spread if pull is None else pull @ q.precision.solve(pull) / 2, spread
 
 
 def extent(factor: Factor) -> tuple[int, ...]:

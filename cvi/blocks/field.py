@@ -49,6 +49,11 @@ class FieldBlock(Block):
         return 1e-2 if self.joint.outer.size else 1e-5
 
     @property
+    def negligible(self) -> float:
+        """An untested step of bundles would leave the share far out of date."""
+        return self.tolerance if self.field.plain else 0.0
+
+    @property
     def tells_starts_apart(self) -> bool:
         return not self.joint.outer.size
 

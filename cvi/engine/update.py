@@ -96,8 +96,8 @@ def backtrack(
         radius = jnp.where(first, limits.radius, t.kl / 2)
         rate, kl = fit_inside(block, start, here.messages, shorter, radius)
         # An averaging step is short, and a test on its own draws would bias it.
-        # Nor is there any need to test a step that is within tolerance.
-        done = first & (limits.averaging | (here.distance < block.tolerance))
+        # Nor is there any need to test a negligible step.
+        done = first & (limits.averaging | (here.distance < block.negligible))
         eta = update(block.natural(start), here.messages, rate)
         held = block.hold(start, here.messages.frame, eta)
         result = Trial(t.count + 1, held, rate, kl, here, there, done)

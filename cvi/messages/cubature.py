@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from cvi.linalg import small
-from cvi.linalg.rows import contract
+from cvi.linalg.rows import contract, outer
 from cvi.messages.quadrature import (
     Likelihood,
     LogLikelihood,
@@ -57,6 +57,24 @@ class BundledLikelihood(Likelihood):
     def isotropic(self, centre: np.ndarray, precision: float) -> Pseudo:
         identity = np.tile(np.eye(len(self.nodes)), (self.rows, 1, 1))
         return Pseudo(precision * centre, precision * identity)
+
+    def steadied(self, target: Pseudo, f: Marginals, doubt: Array) -> Pseudo:
+        """Far from the optimum a product curves both ways, and Newton's step misleads.
+
+        So each term gains about its most negative curvature, and keeps its slope. That
+        is the norm less the trace, in the predictors' sds, or zero if none is negative.
+        """
+        variance = Pseudo(0, f.variance).diagonal
+        sd = jnp.sqrt(variance.clip(0))
+        scaled = Pseudo(0, target.precision * outer(sd, sd))
+        norm = jnp.sqrt(jnp.sum(scaled.precision**2, (1, 2)))
+        lack = doubt * (norm - scaled.diagonal.sum(axis=1)).clip(0)
+        extra = jnp.where(variance > f.floor, lack[:, None] / variance, 0)
+        identity = jnp.eye(sd.shape[1], dtype=sd.dtype)[None]
+        return Pseudo(
+            target.shift + extra * f.mean,
+            target.precision + extra[..., None] * identity,
+        )
 
     def placing(self, f: Marginals) -> Callable[[Array], Array]:
         root, _ = root_of(f)

@@ -161,6 +161,10 @@ class Likelihood:
         """Independent observations of each predictor, on the host."""
         return Pseudo(precision * centre, np.full(self.rows, precision))
 
+    def steadied(self, target: Pseudo, f: Marginals, doubt: Array) -> Pseudo:
+        """The target to step towards, by how far the means are from their optimum."""
+        return target
+
     def with_slopes(self, function: LogLikelihood, f: Array) -> tuple[Array, Array]:
         """A function by row and its slopes; forward mode is faster where it exists."""
         if not self.reverse_only:
