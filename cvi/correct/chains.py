@@ -1,8 +1,9 @@
-"""Hamiltonian chains that move in step, on the host, around one compiled trajectory."""
+"""Hamiltonian chains that move in step, on the host, around one compiled walk."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 import jax
 import numpy as np
@@ -10,29 +11,38 @@ import numpy as np
 from cvi.correct.metric import Metric
 from cvi.correct.record import Record
 from cvi.correct.space import Points, Space, Watch, join_draws
-from cvi.correct.trajectory import Landing, Launch
+from cvi.correct.trajectory import Landing
+from cvi.correct.walk import Passage, Stance, Throws, Walk, mean_steps
 
 CHAINS = 8  # Vehtari et al. (2021) ask for at least four.
 SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
 QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was.
-ACCEPTANCE = 0.8  # The target of the step's adaptation, as in Stan.
-MAX_STEPS = 128  # Of a trajectory, so that a step which collapses has a bounded cost.
 CALL = 3e4  # The work that a step costs, whatever it computes.
-MAX_RECENT, FEWEST_RECENT = (
-    2_000_000,
-    24,
-)  # The numbers and transitions behind a metric.
+# One call makes as many transitions as have this much work in a step, up to so many.
+WALK_WORK, MAX_WALK = 2e6, 40
+# The numbers and transitions behind a metric.
+MAX_RECENT, FEWEST_RECENT = 2_000_000, 24
 
 
-def with_trajectory(space: Space, follow: Callable[[Launch], Landing]) -> Space:
+def with_walk(space: Space, follow: Callable[[Walk], Passage]) -> Space:
     """A space for chains, in which one program also evaluates points."""
-    metric = Metric.standard(space.size)
+    room = int(np.clip(WALK_WORK / (CALL + CHAINS * space.work), 1, MAX_WALK))
+    metric, zeros = Metric.standard(space.size), np.zeros((CHAINS, space.size))
+    rest = Stance(zeros, np.zeros(CHAINS), zeros, np.ones(CHAINS))
 
     def evaluate(noise: np.ndarray) -> Points:
-        end = follow(Launch.at_rest(np.resize(noise, (CHAINS, space.size)), metric))
-        return Points(*end[:4]).take(slice(len(noise)))
+        throws = Throws.none(room, CHAINS, space.size)
+        throws.momentum.reshape(-1, space.size)[: len(noise)] = noise
+        count = np.array(-(-len(noise) // CHAINS))
+        end = follow(Walk(rest, throws, count, metric, 0.0, 1.0, False)).end
+        return in_turn(Points(*end[:4])).take(slice(len(noise)))
 
-    return replace(space, batch=CHAINS, evaluate=evaluate, follow=follow)
+    return replace(space, batch=room * CHAINS, evaluate=evaluate, follow=follow)
+
+
+def in_turn(points: Points) -> Points:
+    """From transitions by chains to one axis."""
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), points)
 
 
 @dataclass
@@ -57,41 +67,32 @@ class Chains:
     @property
     def steps(self) -> float:
         """In a trajectory, on average."""
-        return float(
-            np.clip(self.stretch * self.time / np.median(self.step), 1, MAX_STEPS)
-        )
+        return float(mean_steps(self.stretch * self.time, self.step))
 
     @property
     def call(self) -> float:
         """The work of one step of every chain."""
         return CALL + len(self.step) * self.space.work
 
-    def move(self) -> np.ndarray:
-        """Make one transition of every chain, and give its chances of acceptance."""
-        rng, count = self.rng, len(self.step)
-        steps = int(self.steps * rng.uniform(0.5, 1.5) + rng.uniform()) or 1
-        # Steps of many sizes reach into necks that the usual one would jump over.
-        step = self.step * np.where(
-            rng.uniform(size=count) < 0.15,
-            rng.uniform(0.1, 0.8, count),
-            rng.uniform(0.8, 1.2, count),
-        )
+    def moves(
+        self, gains: np.ndarray, together: bool = False
+    ) -> Iterator[tuple[Points, np.ndarray]]:
+        """Make a transition for each gain; give states and steps, some at a time."""
         assert self.space.follow
-        noise, log_density, _, slopes = self.points
-        momentum = rng.standard_normal(noise.shape)
-        end = self.space.follow(
-            Launch(
-                noise, log_density, slopes, momentum, step, np.array(steps), self.metric
-            )
-        )
-        self.note(end)
-        chance = np.exp(-end.error.clip(0)) * ~end.diverged
-        self.points = choose(
-            rng.uniform(size=count) < chance, Points(*end[:4]), self.points
-        )
-        self.spent += steps * self.call
-        self.watch("moves", steps * self.call)
-        return chance
+        room = self.space.batch // CHAINS
+        for own in np.split(gains, range(room, len(gains), room)):
+            noise, log_density, _, slopes = self.points
+            start = Stance(noise, log_density, slopes, self.step)
+            throws = Throws.none(room, *noise.shape).fill(self.rng, own)
+            tuning = float(self.stretch * self.time), float(self.longest), together
+            walk = Walk(start, throws, np.array(len(own)), self.metric, *tuning)
+            made = jax.tree.map(itemgetter(slice(len(own))), self.space.follow(walk))
+            self.note(made.end)
+            states = visited(self.points, Points(*made.end[:4]), made.accepted)
+            self.points, self.step = states.take(-1), made.step[-1].copy()
+            self.spent += made.steps.sum() * self.call
+            self.watch("moves", made.steps.sum() * self.call)
+            yield states, made.step
 
     def note(self, end: Landing) -> None:
         """Sort trajectories that ended early. To leave the support is no divergence."""
@@ -104,27 +105,23 @@ class Chains:
 
     def run(self, length: int, record: Record) -> Points:
         """Move so many times, and give the last states: enough to fit a metric to."""
-        recent = deque(maxlen=max(MAX_RECENT // self.points.noise.size, FEWEST_RECENT))
-        for _ in range(length):
-            self.move()
-            record.add(self.points)
-            recent.append(self.points._replace(values={}))
-        return join_draws(recent)
+        most = max(MAX_RECENT // self.points.noise.size, FEWEST_RECENT)
+        recent = deque(maxlen=-(-most * CHAINS // self.space.batch))
+        for states, steps in self.moves(np.zeros(length)):
+            for index in range(len(steps)):
+                record.add(states.take(index))
+            recent.append(states._replace(values={}))
+        return in_turn(join_draws(recent))
 
     def adapt(self, length: int, together: bool = False) -> Points:
         """Move while finding the step: at first each chain's, so that none is stuck."""
-        visited, logs, counts = [], [], (self.divergences, list(self.crossings))
+        counts = self.divergences, list(self.crossings)
         self.step = np.minimum(self.step, self.longest)
-        for index in range(length):
-            chance = self.move()
-            excess = (chance.mean() if together else chance) - ACCEPTANCE
-            change = np.exp(excess / np.sqrt(1 + index / 2))
-            self.step = np.minimum(self.step * change, self.longest)
-            visited.append(self.points._replace(values={}))
-            logs.append(np.log(self.step))
-        self.step = np.exp(np.mean(logs[length // 2 :], axis=0))
+        found = self.moves((1 + np.arange(length) / 2) ** -0.5, together)
+        states, steps = join_draws([(x._replace(values={}), y) for x, y in found])
+        self.step = np.exp(np.log(steps[length // 2 :]).mean(axis=0))
         self.divergences, self.crossings = counts
-        return join_draws(visited)
+        return in_turn(states)
 
     def tune(self, points: Points) -> None:
         """Fit the metric to some draws, and the time to their widest direction."""
@@ -134,11 +131,16 @@ class Chains:
         self.spread = np.maximum(spread * (1 - 2 / len(points.noise) ** 0.5), 1)
 
 
-def choose(which: np.ndarray, a: Points, b: Points) -> Points:
-    if which.all():
-        return a
+def visited(start: Points, ends: Points, accepted: np.ndarray) -> Points:
+    """By transition and chain, the last end that was accepted."""
+    if accepted.all():
+        return ends
+    times, chains = np.indices(accepted.shape)
+    last = np.maximum.accumulate(np.where(accepted, times, -1), axis=0)
 
-    def where(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.where(which.reshape(-1, *[1] * (x.ndim - 1)), x, y)
+    def states(first: np.ndarray, later: np.ndarray) -> np.ndarray:
+        found = later[last, chains]
+        found[last < 0] = first[chains[last < 0]]
+        return found
 
-    return jax.tree.map(where, a, b)
+    return jax.tree.map(states, start, ends)

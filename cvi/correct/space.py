@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cvi.correct.trajectory import Landing, Launch
+from cvi.correct.walk import Passage, Walk
 from cvi.posterior.part import Draws
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Space:
     # By row of noise, whether rounding has left nothing of the density.
     is_lost: Callable[[np.ndarray], np.ndarray] | None = None
     log_fitted: Callable[[np.ndarray], np.ndarray] = log_normal  # q's own density.
-    follow: Callable[[Launch], Landing] | None = None  # A compiled `trajectory`.
+    follow: Callable[[Walk], Passage] | None = None  # The compiled `transitions`.
 
     @property
     def stored(self) -> int:

@@ -32,12 +32,6 @@ class Launch(NamedTuple):
     steps: Any
     metric: Metric
 
-    @classmethod
-    def at_rest(cls, noise: np.ndarray, metric: Metric) -> "Launch":
-        """A step of no length, which only evaluates the density."""
-        by_chain, zeros = np.zeros(len(noise)), np.zeros_like(noise)
-        return cls(noise, by_chain, zeros, zeros, by_chain, np.array(1), metric)
-
 
 class Landing(NamedTuple):
     """By chain. One that diverged has stopped there, and has no latents or slopes."""

@@ -5,10 +5,10 @@ from functools import partial
 import jax
 import numpy as np
 
-from cvi.correct.chains import with_trajectory
+from cvi.correct.chains import with_walk
 from cvi.correct.correction import Corrector
 from cvi.correct.space import Points, Space
-from cvi.correct.trajectory import trajectory
+from cvi.correct.walk import transitions
 
 
 def space_of(size, log_density, work=10):
@@ -39,9 +39,9 @@ def moved(size, log_density, method=None):
     one = jax.value_and_grad(
         lambda u: (log_density(u[None])[0], {"x": u}), has_aux=True
     )
-    program = jax.jit(partial(trajectory, jax.vmap(one), 0))
+    program = jax.jit(partial(transitions, jax.vmap(one), 0))
     sample = method.first_draws(space)
     report = method.report(space, sample)
-    space = with_trajectory(space, lambda launch: jax.device_get(program(launch)))
+    space = with_walk(space, lambda walk: jax.device_get(program(walk)))
     draws, report = method.move(space, sample, report)
     return draws["x"], report

@@ -16,13 +16,13 @@ from cvi.blocks.conditional import FIELD
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import OUTER, Joint
 from cvi.blocks.summary import concentrate, log_fitted, places, summarise
-from cvi.correct.chains import with_trajectory
+from cvi.correct.chains import with_walk
 from cvi.correct.joint.frozen import PROBES, Frozen, Stake, freeze, stake
 from cvi.correct.joint.probe import probe
 from cvi.correct.joint.profile import profile
 from cvi.correct.joint.transport import firm, lone_gaussian, rounding, transport
 from cvi.correct.space import Draws, Points, Space, join_draws, log_normal
-from cvi.correct.trajectory import Landing, Launch, trajectory
+from cvi.correct.walk import Passage, Walk, transitions
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size, batched
 from cvi.devices.compile import jit
@@ -85,7 +85,7 @@ class Maps:
         )
 
     def for_chains(self, *arguments: Tree) -> tuple[Wrapped, Wrapped]:
-        """A program for what all gradients share, and a trajectory that takes it."""
+        """A program for what all gradients share, and a walk that takes it."""
         leaves, tree = jax.tree.flatten(arguments)
         if (key := (tree, tuple(map(np.shape, leaves)))) in self.gradients:
             return self.gradients[key]
@@ -95,7 +95,7 @@ class Maps:
         if joint.field and not any(map(is_sharded, arguments[0].data)):
             before, after = hoist(one, *arguments)
 
-        def follow(inputs: Inputs, q: Q, shared: tuple, launch: Launch) -> Landing:
+        def follow(inputs: Inputs, q: Q, shared: tuple, walk: Walk) -> Passage:
             *fixed, (mean, root, log_det) = shared
 
             def at(noise: Array) -> Tree:
@@ -105,13 +105,12 @@ class Maps:
                 return (density + log_det, values), slopes
 
             batch = batch_size(joint.cost.width / 4)
-            return trajectory(partial(batched, at, batch=batch), len(mean), launch)
+            return transitions(partial(batched, at, batch=batch), len(mean), walk)
 
-        self.gradients[key] = (
-            self.compile(before, FEW * joint.cost.work),
-            self.compile(follow, np.inf),
-        )
-        return self.gradients[key]
+        both = self.compile(before, FEW * joint.cost.work), self.compile(follow, np.inf)
+        return self.gradients.setdefault(
+            key, both
+        )  # Another thread may have been first.
 
     @cached_property
     def probe(self) -> Wrapped:
@@ -313,10 +312,10 @@ class View:
         before, program = self.maps.for_chains(*arguments, np.zeros(space.size))
         shared = self.fixed, before(*arguments), jax.device_put(self.outer)
 
-        def follow(launch: Launch) -> Landing:
-            return jax.tree.map(np.asarray, program(*self.resident, shared, launch))
+        def follow(walk: Walk) -> Passage:
+            return jax.tree.map(np.asarray, program(*self.resident, shared, walk))
 
-        return with_trajectory(replace(space, work=GRADIENT * self.work), follow)
+        return with_walk(replace(space, work=GRADIENT * self.work), follow)
 
     def collapsed(self) -> Space:
         """Of θ alone, with the field integrated out; `extra` is each `Probe`."""
