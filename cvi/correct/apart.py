@@ -21,6 +21,8 @@ from cvi.correct.verdict import (
     severity,
 )
 from cvi.correct.weights import Sample, draw
+from cvi.graph.host import compute
+from cvi.graph.model import Data, Model
 from cvi.plan.apart import Index, Parts
 
 FIRST_DRAWS = 1.5  # For each of the aim: enough where q is good.
@@ -71,6 +73,16 @@ def resampled(report: Report, weights: np.ndarray, count: int) -> Report:
     )
     ess = report.ess._replace(value=float(1 / variance))
     return replace(report, ess=ess, distinct=distinct)
+
+
+def located(report: Report, part: Model, data: Data) -> Report:
+    """Name the sites whose density is NaN, if the report has found such a place."""
+    if not (found := report.undefined):
+        return report
+    factors = part.factors_of(report.sites)
+    rows = compute([f.log_prob for f in factors], part.known(data, found.point))
+    sites = (f.name for f, x in zip(factors, rows, strict=True) if not x.sum() < np.inf)
+    return replace(report, undefined=found._replace(sites=tuple(dict.fromkeys(sites))))
 
 
 class Findings(NamedTuple):

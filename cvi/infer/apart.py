@@ -18,6 +18,7 @@ from cvi.correct.apart import (
     PartCorrector,
     in_whole,
     judge_parts,
+    located,
     resampled,
 )
 from cvi.correct.error import Report
@@ -140,6 +141,7 @@ class Run:
         )
         assert outcome and isinstance(outcome.part, Particles)
         count = self.store(job, outcome.part)
+        report = located(report, program.plan.model, search.inputs.data)
         report = resampled(report, outcome.part.weights, count)
         job.findings = Findings(
             course, [in_whole(self.parts, job.index, report)], modes

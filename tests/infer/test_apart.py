@@ -228,6 +228,18 @@ def test_a_part_without_a_density_is_named_in_the_error():
 
 
 @pytest.mark.slow
+def test_a_part_whose_density_turns_nan_is_named():
+    def model(low):
+        with plate("unit", 3):
+            x = sample("x", dist.Normal())
+            sample("y", dist.Cauchy(jnp.sqrt(x - low)), obs=0.5)
+
+    result = fit(model, np.array([-9.0, -1.0, -9.0]))
+    assert failing(result) == "unit[1]"
+    assert "The density of 'y' turns NaN" in result.diagnostics.reason
+
+
+@pytest.mark.slow
 def test_parts_lie_along_two_plates():
     def model(y):
         with plate("site", 3, dim=-2), plate("year", 4, dim=-1):
