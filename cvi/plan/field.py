@@ -25,6 +25,9 @@ FOR_BUNDLES = 16
 # A site with fewer entries is taken to be shared by all terms, as their scale is.
 FEWEST_GROUPS = 8
 
+# Whether to take a larger field, given the one before it and the latent that is new.
+Rule = Callable[[Field, Field | None, str], bool]
+
 
 def linear_among(model: Model, names: Sequence[str]) -> list[str]:
     latents = (model.latents[name] for name in names)
@@ -85,7 +88,7 @@ def as_field(model: Model, names: Sequence[str]) -> Field | None:
 def grow(
     model: Model,
     candidates: Sequence[str],
-    allows: Callable[[Field, Field | None, str], bool],
+    allows: Rule,
 ) -> Field | None:
     """Add candidates, largest first, if a rule allows the field that each makes."""
     field, chosen = None, []
@@ -105,20 +108,26 @@ def is_concave(larger: Field, *_: object) -> bool:
 
 
 def is_worth_bundles(larger: Field, field: Field | None, name: str) -> bool:
-    """A site of groups may add predictors; a shared site, and a prior's scale, may not.
+    """A site of groups may add predictors to a term, and a shared site may not."""
+    if larger.model.latents[name].node.size >= FEWEST_GROUPS:
+        return True
+    return bool(field) and name not in larger.curved and width(larger) <= width(field)
 
-    Pseudo-observations would not follow a scale into its funnel, as θ does. Scales that
+
+def scales_of(model: Model, field: Field | None) -> set[str]:
+    """The latents that set the spread of a field's own, in centred form or not.
+
+    Pseudo-observations would not follow them into their funnels, as θ does. Those that
     are many and Gaussian themselves, as a volatility is, make none.
     """
-    size, before = larger.model.latents[name].node.size, field.gaussian if field else ()
-    if size < FEWEST_GROUPS:
-        return (
-            bool(field) and name not in larger.curved and width(larger) <= width(field)
-        )
-    priors = (f for f in before if not f.observed or f.kind is Unit)
-    scales = any(name in f.terms["precision"].unknowns for f in priors)
-    smooth = size >= FOR_ANY_PRIOR and has_gaussian_prior(larger.model, name)
-    return smooth or not scales
+    if not field:
+        return set()
+    priors = (f for f in field.gaussian if not f.observed or f.kind is Unit)
+    nodes = [f.terms["precision"] for f in priors]
+    nodes += [x for term in filter(None, field.unscaled) for x in term.scales.values()]
+    names = {name for node in nodes for name in node.unknowns} & set(model.latents)
+    many = [name for name in names if model.latents[name].node.size >= FOR_ANY_PRIOR]
+    return names.difference(with_gaussian_priors(model, many))
 
 
 def width(field: Field) -> int:
@@ -130,20 +139,24 @@ def find_field(
 ) -> Field | None:
     """Take the safest field, unless a bolder one is larger by enough."""
     linear = linear_among(model, names)
-    free = [name for name in names if stands_free(model, model.latents[name])]
     best = grow(model, with_gaussian_priors(model, linear), is_concave)
-    bolder = [
-        (with_gaussian_priors(model, linear), is_plain, FOR_ANY_LIKELIHOOD),
-        (linear, is_plain, FOR_ANY_PRIOR),
-        (with_gaussian_priors(model, free), is_worth_bundles, FOR_BUNDLES),
-        (free, is_worth_bundles, FOR_ANY_PRIOR),
-    ]
-    for candidates, allows, gain in bolder[: None if bundles else 2]:
+
+    def bolder(candidates: Sequence[str], allows: Rule, gain: int) -> Field | None:
         needed = (best.packing.size if best else 0) + gain
-        if Packing.of(model, candidates).size >= needed:
-            field = grow(model, candidates, allows)
-            best = field if field and field.packing.size >= needed else best
-    return best
+        enough = Packing.of(model, candidates).size >= needed
+        field = grow(model, candidates, allows) if enough else None
+        return field if field and field.packing.size >= needed else best
+
+    best = bolder(with_gaussian_priors(model, linear), is_plain, FOR_ANY_LIKELIHOOD)
+    best = bolder(linear, is_plain, FOR_ANY_PRIOR)
+    if not bundles:
+        return best
+    scales = scales_of(model, best)
+    free = [
+        x for x in names if x not in scales and stands_free(model, model.latents[x])
+    ]
+    best = bolder(with_gaussian_priors(model, free), is_worth_bundles, FOR_BUNDLES)
+    return bolder(free, is_worth_bundles, FOR_ANY_PRIOR)
 
 
 def with_gaussian_priors(model: Model, names: Sequence[str]) -> list[str]:

@@ -43,3 +43,18 @@ def test_a_gap_is_measured_in_true_sds():
     x = np.linspace(-12, 12, 2001)
     truth, other = (p / p.sum() for p in stats.norm.pdf(x, [[0], [0.5]], 2))
     assert moment_gap({"x": x}, truth, other) == (pytest.approx(0.25, abs=1e-4), "x")
+
+
+@pytest.mark.parametrize("fault", ["apart", "wider", "slow"])
+def test_a_fault_in_one_entry_of_a_large_site_is_found(fault):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 8, 2000))
+    bad = x[:, :, 1234]
+    if fault == "slow":
+        bad[:] = signal.lfilter([1], [1, -0.8], bad, axis=0)
+    else:
+        bad[:, 0] = bad[:, 0] + 1 if fault == "apart" else 3 * bad[:, 0]
+    x = x.reshape(1600, -1)
+    found, alone = chain_error({"x": x}, 8), chain_error({"x": x[:, 1234]}, 8)
+    worst = 0 if fault == "slow" else 1
+    assert found[worst] == (pytest.approx(alone[worst].value), "x[1234]")
