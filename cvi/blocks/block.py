@@ -77,6 +77,10 @@ class Block(ABC):
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Held:
         """Choose where to start, on the host, as floating-point arrays."""
 
+    def repeats(self, inputs: Inputs) -> int:
+        """The most steps that it takes in one sweep, while far from its optimum."""
+        return 1
+
     def noise(self, key: Array, averaging: Array) -> Noise:
         """Draw the random numbers that every trial within one step shares."""
         return None

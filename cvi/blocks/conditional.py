@@ -27,6 +27,7 @@ from cvi.graph.read.sites import trailing
 from cvi.linalg.mapped import MappedFactor
 from cvi.linalg.rows import SummedRows, sum_of
 from cvi.linalg.summed import factorise
+from cvi.linalg.thinned import solver
 from cvi.messages.quadrature import Likelihood, Marginals, Pseudo
 
 FIELD = "field"
@@ -182,11 +183,15 @@ class Field:
             *map(Affine.term, predictors, held, gains),
         ]
         precision = factorise(structure, terms)
-        mean = precision.solve(sum_of([a.pull(t.slope(a.offset)) for a, t in pairs]))
+
+        def times(x: Array) -> Array:
+            linear = ((a._replace(offset=jnp.zeros(())), t) for a, t in pairs)
+            return sum_of([a.pull(t.times(a(x))) for a, t in linear])
+
+        solve = precision.solve if structure.lossless else solver(times, precision)
+        mean = solve(sum_of([a.pull(t.slope(a.offset)) for a, t in pairs]))
         for _ in range(structure.refinements):
-            mean += precision.solve(
-                sum_of([a.pull(t.slope(a(mean))) for a, t in pairs])
-            )
+            mean += solve(sum_of([a.pull(t.slope(a(mean))) for a, t in pairs]))
         return Conditional(mean, precision, predictors, scaled)
 
     def gains(self, data: Data, values: Values) -> list[Array | None]:

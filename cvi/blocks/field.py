@@ -12,6 +12,9 @@ from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.joint import OUTER, Joint
 from cvi.devices.batching import select
 
+# A step of the field takes one factorisation, and one of θ takes several. A count that
+# is off by a factor e¹⁰ needs this many.
+REPEATS = 10
 FAINT = 1e-3  # The precision of pseudo-observations that leave q near the prior.
 RETREAT = 0.25  # What is kept of them where they make q improper.
 BOUNDLESS = 1e30  # The distance from there to the optimum.
@@ -76,6 +79,10 @@ class FieldBlock(Block):
             for x in self.field.likelihoods
         ]
 
+    def repeats(self, inputs: Inputs) -> int:
+        costly = self.joint.outer.size and inputs.layout[FIELD].on_host
+        return REPEATS if costly and self.field.plain else 1
+
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
         if self.joint.outer.size and not self.field.likelihoods:
             return Estimate(jnp.zeros(()), jnp.zeros(()), Messages([]), jnp.zeros(()))
@@ -98,12 +105,12 @@ class FieldBlock(Block):
         known = {**q.get(PARAMS, {}), **earlier.values}
         values, _ = self.field.model.constrain(earlier.free, inputs.data, known)
         conditional = self.field.condition(inputs, values, q[FIELD])
-        offset = conditional.precision.correlate(
-            jax.random.normal(key, (conditional.precision.noise_size,))
-        )
-        x = conditional.mean + offset
-        log_q = self.field.integrand(inputs.data, values, conditional, x)
-        log_q -= self.field.surrogate(inputs.data, values, conditional)
+        noise = jax.random.normal(key, (conditional.precision.noise_size,))
+        x = conditional.mean + conditional.precision.correlate(noise)
+        log_q = conditional.log_peak() - noise @ noise / 2
+        if inputs.layout[FIELD].lossless:
+            log_q = self.field.integrand(inputs.data, values, conditional, x)
+            log_q -= self.field.surrogate(inputs.data, values, conditional)
         free, change = self.field.free(inputs.data, values, x)
         return Draw(free, {}, log_q - change)
 

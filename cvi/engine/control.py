@@ -1,7 +1,7 @@
 """The controller, which turns each block's estimates into step sizes and a stop."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from cvi.engine.update import Limits, Move
 from cvi.plan.batches import Batched
 
 FIRST_RADIUS = 10.0  # In KL: a first step may move a mean by four or five sds.
+BOLD_RADIUS = 200.0  # Twenty sds, which is as far as starts lie from the centre.
 # The stalls at which an approach by batches begins and ends. Coupled family blocks
 # creep, which noise hides, and long first steps would commit them to a poor optimum.
 APPROACH, CREEPING_APPROACH = (0, 8), (25, 125)
@@ -35,6 +36,7 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class Controller:
     policies: tuple[Policy, ...]
+    radius: float = FIRST_RADIUS
 
     @classmethod
     def on_all_rows(cls, blocks: Sequence[Block]) -> Self:
@@ -51,13 +53,21 @@ class Controller:
         settings = steps, stalls, least, batched.exact
         return cls((OverBatches(batched.globals, batched.tolerance, *settings),))
 
+    def frugal(self) -> Self:
+        """For steps that are costly: bolder at first, and content with one check."""
+        policies = tuple(
+            replace(x, window=2) if isinstance(x, OverDraws) else x
+            for x in self.policies
+        )
+        return replace(self, policies=policies, radius=BOLD_RADIUS)
+
     @property
     def named(self) -> dict[str, Policy]:
         return {policy.blocks[0].name: policy for policy in self.policies}
 
     def begin(self, q: Q) -> State:
         names = (block.name for policy in self.policies for block in policy.blocks)
-        radii = dict.fromkeys(names, zero() + FIRST_RADIUS)
+        radii = dict.fromkeys(names, zero() + self.radius)
         return State(q, radii, {name: x.begin(q) for name, x in self.named.items()})
 
     def limits(

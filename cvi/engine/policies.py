@@ -93,8 +93,11 @@ class Window(NamedTuple):
     power: Array  # Σ ρ² · distance: how far noise alone would have moved η since.
 
 
+@dataclass(frozen=True)
 class OverDraws(Policy):
     """Full steps until they stall, then an average over windows that double."""
+
+    window: int = 4  # The count at which the first of them ends.
 
     def begin(self, q: Q) -> Control:
         return super().begin(q)._replace(average=Window(self.own(q), zero()))
@@ -124,7 +127,7 @@ class OverDraws(Policy):
         kept = jnp.where(drifting, 0.0, count)
         closed = Control(kept, none, none, none + precise, Window(self.own(q), none))
         whole = count.astype(jnp.int32)
-        ends = (whole >= 4) & (whole & (whole - 1) == 0)
+        ends = (whole >= self.window) & (whole & (whole - 1) == 0)
         going = control._replace(count=count, average=Window(anchor, power))
         return select(ends, closed, going)
 

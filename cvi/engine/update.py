@@ -11,6 +11,8 @@ from cvi.blocks.block import Block, Estimate, Eta, Held, Inputs, Messages, Noise
 from cvi.devices.batching import select
 
 MAX_TRIALS = 12  # By then the rate has been cut ten million times.
+# An untested step leaves a stale share of the ELBO, off by the root of its distance.
+UNTESTED = 1e-6
 
 
 def update(eta: Eta, messages: Messages, rate: Array | float) -> Eta:
@@ -29,6 +31,7 @@ class Limits(NamedTuple):
     rate: Array | float = 1.0
     radius: Array | float = 1e30  # The largest KL; finite, so the domain still binds.
     averaging: Array | bool = False  # If so, the step is not tested against the ELBO.
+    untested: float = 1.0  # Nor is one within this share of a negligible step.
 
 
 class Move(NamedTuple):
@@ -50,6 +53,8 @@ def move(block: Block, inputs: Inputs, q: Q, noise: Noise, limits: Limits) -> Mo
     def estimate(held: Held) -> Estimate:
         return block.estimate(inputs, {**q, block.name: held}, noise)
 
+    if block.guarded and (most := block.repeats(inputs)) > 1:
+        return persist(block, jax.jit(estimate), start, limits, most)
     if block.guarded:
         return backtrack(block, jax.jit(estimate), start, limits)
     _, _, messages, distance = estimate(start)
@@ -61,6 +66,30 @@ def move(block: Block, inputs: Inputs, q: Q, noise: Noise, limits: Limits) -> Mo
 
     rate, radius = jnp.asarray(limits.rate), jnp.ones(())
     return Move(held, rate, radius, jnp.array(False), distance, distance, share)
+
+
+def persist(
+    block: Block,
+    estimate: Callable[[Held], Estimate],
+    start: Held,
+    limits: Limits,
+    most: int,
+) -> Move:
+    """Take up to `most` steps, for as long as the block is far from its optimum."""
+
+    def step(held: Held) -> tuple:
+        found = backtrack(block, estimate, held, limits._replace(untested=UNTESTED))
+        return *found[:-1], found.share()
+
+    def is_far(carry: tuple) -> Array:
+        count, last = carry[0], Move(*carry[1])
+        far = (last.remaining > block.roughness) & (last.rate > 0) & (limits.rate >= 1)
+        return (count == 0) | (far & (count < most))
+
+    _, *blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, start))
+    first = jnp.array(0), (start, *blank)
+    _, last = lax.while_loop(is_far, lambda x: (x[0] + 1, step(x[1][0])), first)
+    return Move(*last)._replace(share=lambda: last[-1])
 
 
 class Trial(NamedTuple):
@@ -97,7 +126,8 @@ def backtrack(
         rate, kl = fit_inside(block, start, here.messages, shorter, radius)
         # An averaging step is short, and a test on its own draws would bias it.
         # Nor is there any need to test a negligible step.
-        done = first & (limits.averaging | (here.distance < block.negligible))
+        negligible = here.distance < limits.untested * block.negligible
+        done = first & (limits.averaging | negligible)
         eta = update(block.natural(start), here.messages, rate)
         held = block.hold(start, here.messages.frame, eta)
         result = Trial(t.count + 1, held, rate, kl, here, there, done)

@@ -17,9 +17,10 @@ from cvi.correct.examine import examine, locate
 from cvi.correct.improper import find_improper
 from cvi.correct.joint.collapsed import with_field_draws
 from cvi.correct.joint.maps import View
-from cvi.correct.joint.outcome import Outcome, as_draws, has_closed_form
+from cvi.correct.joint.outcome import Outcome, as_draws
 from cvi.correct.joint.whole import (
     correct_joint,
+    is_closed,
     is_large,
     leave_joint,
     solved,
@@ -61,7 +62,7 @@ def appraise(
     if plan.factorised and not plan.factorised.exact:
         reports.append(assess(plan.factorised, view.inputs, fetch(view.q), corrector))
     if joint.sites:
-        if not (joint.outer.size or (joint.field and joint.field.likelihoods)):
+        if is_closed(view) and not (joint.field and joint.field.likelihoods):
             outcome = solved(view)
         elif correct and not (improper or rising or best.misled):
             outcome = correct_joint(view, corrector)
@@ -72,7 +73,8 @@ def appraise(
     # Draws that the correction vouches for do not need a q that has converged.
     vouched = not plan.factorised and reports[-1].method in ("weights", "moves")
     settled = best.converged or vouched
-    course = Course(search.one_step, rising, settled, False, best.misled, improper)
+    exact = search.one_step and view.lossless
+    course = Course(exact, rising, settled, False, best.misled, improper)
     modes = survey_starts(plan, search, corrector, view, outcome)
     return Appraisal(outcome, course, reports, modes._replace(groups=groups))
 
@@ -96,7 +98,7 @@ class Ending:
         """Give q as it stands, with the draws that so many seconds allow."""
         search, joint, outcome = self.search, self.program.plan.joint, None
         view = View(self.program.maps, search.inputs, search.best.state.q)
-        if not has_closed_form(joint):
+        if not is_closed(view):
             outcome = some_draws(view, search.rng, time.monotonic() + seconds)
         elif joint.field:
             outcome = solved(view)

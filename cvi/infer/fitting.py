@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from cvi.blocks.block import Q
+from cvi.blocks.conditional import FIELD
 from cvi.correct.joint.maps import View
 from cvi.correct.joint.whole import first_calls
 from cvi.devices.compile import CHEAP, precompile
@@ -44,12 +45,15 @@ def make_search(
     return kind(*parts, *settings, keeps_draws=remembered)
 
 
-def count_starts(plan: Plan, asked: int | None) -> tuple[int, int]:
-    """How many starts to run, and the most if no two find the best optimum."""
+def count_starts(plan: Plan, asked: int | None, hosted: float = 0) -> tuple[int, int]:
+    """How many starts to run, and the most if no two find the best optimum.
+
+    `hosted` is the work that the host adds to each density.
+    """
     if asked or plan.unique:
         return asked or 1, asked or 1
-    few = plan.tame or plan.factorised
-    starts = 6 if plan.work < CHEAP else 4 if plan.work < COSTLY or not few else 2
+    few, work = plan.tame or plan.factorised, plan.work + hosted
+    starts = 6 if work < CHEAP else 4 if work < COSTLY or not few else 2
     # Mean field is seldom trusted, so many starts would not change its verdict.
     return starts, starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
 
@@ -79,7 +83,9 @@ def fit_q(
     try:
         warm_up(program, search, audit)
         check()
-        least, most = count_starts(plan, starts)
+        inputs = search.inputs
+        hosted = inputs.layout[FIELD].cost / 4 if is_on_host(inputs) else 0
+        least, most = count_starts(plan, starts, hosted)
         blind = plan.joint.outer.size and not plan.bounded
         search.run(least, most, adjust, BLIND_ROUNDS * least if blind else 0)
     except (NotImplementedError, TypeError, ValueError) as error:

@@ -68,7 +68,8 @@ def beside_host(model: Model, program: Program) -> Program:
     joint = program.plan.joint
     work = FEW * (program.maps.work + joint.quadrature) * (1 + joint.outer.size) / 2
     maps = replace(program.maps, probing=work)
-    return replace(program, one_pass=program.engine.compile(work), maps=maps)
+    engine = replace(program.engine, controller=program.engine.controller.frugal())
+    return replace(program, engine=engine, one_pass=engine.compile(work), maps=maps)
 
 
 def is_on_host(inputs: Inputs) -> bool:

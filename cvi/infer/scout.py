@@ -25,7 +25,7 @@ def scout(search: Search, plan: Plan, view: View, share: float) -> None:
     joint, size, rng = plan.joint, plan.joint.outer.size, search.rng
     if not (size and plan.bounded and search.has_ended(search.best)):
         return
-    if plan.tame and is_large(view):
+    if plan.tame and (is_large(view) or not view.lossless):
         return
     space = first_space(view)
     count = int(np.clip(SCOUT_WORK / space.work, *SCOUTED))

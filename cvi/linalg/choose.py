@@ -1,6 +1,6 @@
 """Chooses the cheapest structure for a sparsity pattern, on the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from cvi.linalg.arrow import Arrow, arrow_cost
 from cvi.linalg.dense import Dense
 from cvi.linalg.dual import Dual, is_diagonal
 from cvi.linalg.interface import Structure
-from cvi.linalg.ordering import coupling_graph, layouts
+from cvi.linalg.ordering import coupling_graph, label_groupings, layouts
 from cvi.linalg.sparse.elimination import Elimination
 from cvi.linalg.sparse.structure import Sparse
 from cvi.linalg.sparse.supernodes import MOVE, PER_LATENT
+from cvi.linalg.thinned import Groupings, Thinned
 from cvi.linalg.updated import Updated, are_wide
 
 SMALL = 48  # Up to this size a dense factor is cheap, and it compiles fastest.
@@ -43,7 +44,18 @@ class Pattern(NamedTuple):
 
 
 def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None:
-    """The cheapest structure that holds every pattern; None if all are too costly."""
+    """The cheapest structure that holds every pattern, or else one that drops some.
+
+    None if all are too costly.
+    """
+    return (
+        _lossless(patterns, size)
+        or _updated(patterns, size, _thinned)
+        or _thinned(patterns, size)
+    )
+
+
+def _lossless(patterns: Sequence[Pattern], size: int) -> Structure | None:
     if size <= SMALL:
         return Dense(size)
     best = Dense(size) if size <= MAX_DENSE_SIDE else None
@@ -52,7 +64,7 @@ def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None
     dual = _dual(patterns, size)
     if dual and dual.cost < budget:
         best, budget = dual, dual.cost
-    updated = _updated(patterns, size) if size > WIDE_FIELD else None
+    updated = _updated(patterns, size, _lossless) if size > WIDE_FIELD else None
     if updated and updated.cost < budget:
         best, budget = updated, updated.cost
     best = _arrow(patterns, size, budget) or best
@@ -61,13 +73,15 @@ def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None
     return _sparse(patterns, size, budget) or best
 
 
-def _updated(patterns: Sequence[Pattern], size: int) -> Updated | None:
+def _updated(
+    patterns: Sequence[Pattern], size: int, choose: Callable[..., Structure | None]
+) -> Updated | None:
     """The best structure for the narrow rows, if there are wide ones as well."""
     wide, narrow = ([p for p in patterns if p.wide == x] for x in (True, False))
     rank = sum(len(p.index) for p in wide)
     if not (wide and narrow) or rank * size > MAX_FACTOR_ENTRIES / 10:
         return None
-    inner = choose_structure(narrow, size)
+    inner = choose(narrow, size)
     return Updated(inner, _pins(wide, narrow, size), size) if inner else None
 
 
@@ -87,7 +101,7 @@ def _pins(wide: Sequence[Pattern], narrow: Sequence[Pattern], size: int) -> np.n
 
 def _sparse(patterns: Sequence[Pattern], size: int, budget: float) -> Sparse | None:
     """The general structure, if it costs less than the budget."""
-    columns = tuple(sorted({column for p in patterns for column in p.columns}))
+    columns = _columns(patterns)
     indices = [p.index for p in patterns if p.index.shape[1] > 1]
     least = size * (PER_LATENT + MOVE * len(columns) ** 2 / 2)
     pairs = sum(index.size * index.shape[1] for index in indices)
@@ -95,6 +109,32 @@ def _sparse(patterns: Sequence[Pattern], size: int, budget: float) -> Sparse | N
         return None
     elimination = Elimination.of(coupling_graph(indices, size), columns)
     return Sparse(elimination) if elimination.cost < budget else None
+
+
+def _thinned(patterns: Sequence[Pattern], size: int) -> Thinned | None:
+    """Independent groupings, if there are several, and each alone is affordable."""
+    columns, indices = _columns(patterns), [p.index for p in patterns if p.index.size]
+    longest = max(size, *(len(p.index) for p in patterns))
+    pairs = sum(index.size * index.shape[1] for index in indices)
+    if max(longest * len(columns), pairs) > MAX_FACTOR_ENTRIES:
+        return None
+    masks = [_mask(x, size) for index in indices if index.shape[1] > 1 for x in index.T]
+    label = label_groupings(coupling_graph(indices, size), masks, _mask(columns, size))
+    if (count := int(label.max()) + 1) < 2:
+        return None
+    parts = [
+        Pattern((), np.where(label[index] == grouping, index, -1), False)
+        for index in indices
+        for grouping in range(count)
+    ]
+    if not (inner := _lossless(parts, size)) or isinstance(inner, Updated):
+        return None
+    thinned = Thinned(Groupings(label, count, columns), inner)
+    return thinned if thinned.cost < MAX_COST else None
+
+
+def _columns(patterns: Sequence[Pattern]) -> tuple[int, ...]:
+    return tuple(sorted({column for p in patterns for column in p.columns}))
 
 
 def _dual(patterns: Sequence[Pattern], size: int) -> Dual | None:
@@ -113,7 +153,7 @@ def _dual(patterns: Sequence[Pattern], size: int) -> Dual | None:
 
 def _arrow(patterns: Sequence[Pattern], size: int, budget: float) -> Arrow | None:
     """The cheapest arrow below the budget, searched in order of a bound on cost."""
-    columns = tuple(sorted({column for p in patterns for column in p.columns}))
+    columns = _columns(patterns)
     forced, indices = _mask(columns, size), []
     for index in (p.index for p in patterns if p.index.shape[1] > 1):
         if index.size * index.shape[1] > 4 * MAX_FACTOR_ENTRIES:

@@ -44,6 +44,8 @@ class Structure(ABC):
     """A sparsity pattern: a pytree of index arrays whose sizes are static."""
 
     refinements = 0  # The steps of iterative refinement that a solve needs.
+    # If not, its factors are those of a nearby matrix, and q is never the posterior.
+    lossless = True
     on_host = False  # Whether the host factorises it, outside compiled programs.
 
     @property

@@ -24,6 +24,31 @@ def coupling_graph(indices: list[np.ndarray], size: int) -> sparse.csr_array:
     return graph
 
 
+def label_groupings(
+    graph: sparse.csr_array, masks: list[np.ndarray], border: np.ndarray
+) -> np.ndarray:
+    """Merge sets of latents, unless they cross: then one component would hold most.
+
+    The border's label is −1.
+    """
+
+    def largest(mask: np.ndarray) -> int:
+        component = csgraph.connected_components(graph[mask][:, mask], False)[1]
+        return int(np.bincount(component).max())
+
+    def crosses(a: np.ndarray, b: np.ndarray) -> bool:
+        apart = max(largest(a) + largest(b), np.count_nonzero(a | b) / 2)
+        return bool(largest(a | b) > apart)
+
+    label, count = np.full(len(border), -1, np.int32), 0
+    for mask in sorted(masks, key=np.count_nonzero, reverse=True):
+        if (new := mask & (label < 0) & ~border).any():
+            fitting = (x for x in range(count) if not crosses(label == x, new))
+            label[new] = chosen = next(fitting, count)
+            count = max(count, chosen + 1)
+    return np.where(border, -1, np.maximum(label, 0))
+
+
 def layouts(
     graph: sparse.csr_array, border: np.ndarray, columns: tuple[int, ...], budget: float
 ) -> Iterator[Layout]:

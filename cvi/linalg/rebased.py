@@ -99,6 +99,10 @@ class Rebased(Structure):
         return self.inner.cost
 
     @property
+    def lossless(self) -> bool:
+        return self.inner.lossless
+
+    @property
     def on_host(self) -> bool:
         return self.inner.on_host
 

@@ -97,6 +97,10 @@ class Updated(Structure):
         return self.inner.cost * (1 + rank / 10) + 20.0 * self.size * rank**2
 
     @property
+    def lossless(self) -> bool:
+        return self.inner.lossless
+
+    @property
     def on_host(self) -> bool:
         return self.inner.on_host
 

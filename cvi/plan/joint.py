@@ -79,7 +79,9 @@ def joint_blocks(joint: Joint) -> tuple[Block, ...]:
         work, width = joint.cost
         wanted = max(8 + 8 * size, FREE_WORK / work)
         draws = min(MAX_DRAWS, wanted, STEP_WORK / work)
-        frames = max(int(draws / (2 * size)), 2 if size == 1 else 1)
+        frames = max(
+            int(draws / (2 * size)), 2 if size == 1 and work < STEP_WORK else 1
+        )
         blocks.append(OuterBlock(OUTER, size, frames, batch_size(width), joint))
     return tuple(blocks)
 

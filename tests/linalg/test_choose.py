@@ -45,7 +45,13 @@ def test_small_problems_are_dense(models):
 
 def test_unaffordable_problems_have_no_structure(models):
     assert choose_structure(*models.logistic(10_000, MAX_DENSE_SIDE + 1)) is None
-    assert choose_structure(*models.crossed(100_000, 5000, 5000)) is None
+
+
+@pytest.mark.slow
+def test_couplings_are_dropped_only_where_fill_is_too_great(models):
+    structure = choose_structure(*models.crossed(200_000, 7000, 6000))
+    assert not structure.lossless
+    assert structure.description.startswith("2 groupings made independent, block-d")
 
 
 def test_dual_needs_a_prior_on_every_latent(models):

@@ -10,6 +10,7 @@ from cvi.correct import grid as grids
 from cvi.correct.axes import sd_errors
 from cvi.correct.correction import Corrector
 from cvi.correct.error import Report, Worst, entry, moment_gap
+from cvi.correct.joint.frozen import Frozen
 from cvi.correct.joint.maps import View
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, layout, stratified
 from cvi.correct.joint.probe import Probe, Tilt
@@ -45,13 +46,23 @@ def shared_bias(view: View, rng: np.random.Generator) -> Worst | None:
     places = field.packing.unpack(joint.outer.size + np.arange(field.packing.size))
     few = {site: x for site, x in places.items() if 0 < x.size <= MAX_SHARED}
     noise = np.r_[np.zeros(joint.outer.size), rng.standard_normal(field.packing.size)]
-    found = []
+    space, found = at_centre(view).whole() if few else view.whole(), []
     for site, axes in few.items():
         parts = np.array_split(axes.ravel(), -(-axes.size // 16))
-        errors = np.concatenate([sd_errors(view.whole(), x, noise) for x in parts])
+        errors = np.concatenate([sd_errors(space, x, noise) for x in parts])
         where = entry(site, axes.shape, int(errors.argmax()))
         found.append(Worst(float(errors.max()), where))
     return max(found, default=None)
+
+
+def at_centre(view: View) -> View:
+    """With the field's Gaussian at the centre of θ, so that no point factorises it."""
+    joint = view.maps.joint
+    if not joint.outer.size or (joint.field and joint.field.states):
+        return view
+    probe = view.collapsed().evaluate(np.zeros((1, joint.outer.size))).extra
+    gaussian = jax.tree.map(lambda x: x[0], (probe.mean, probe.precision))
+    return replace(view, frozen=Frozen(*gaussian))
 
 
 def tilted(view: View, corrector: Corrector) -> Outcome:
@@ -81,6 +92,8 @@ def on_grid(view: View, corrector: Corrector, corrected: bool) -> Outcome | None
     spacing, basis = 1.0 if space.size > 1 else 0.5, grids.axes_for(view.outer.root)
     grid = grids.Grid(space, corrector.watch, spacing, basis)
     most = min(MAX_NODES, corrector.budget / space.work)
+    if np.prod(grid.shape) > most:
+        return None
     while grid.cover(most):
         logs = grid.table(lambda x: x.log_density)
         sample = grid.sample(logs, corrector.rng, int(DRAWS * corrector.aim))

@@ -174,6 +174,11 @@ class View:
         blank = Gaussian(np.zeros(0), np.zeros((0, 0)), 0.0)
         return jax.device_get(self.q.get(OUTER, blank))
 
+    @property
+    def lossless(self) -> bool:
+        """If not, q lacks couplings, and only draws can show what that costs."""
+        return FIELD not in self.inputs.layout or self.inputs.layout[FIELD].lossless
+
     def moved_to(self, theta: np.ndarray, scale: float) -> Q:
         """A start at θ, with so small an sd."""
         joint, q = self.maps.joint, dict(self.q)
@@ -320,9 +325,9 @@ class View:
     def collapsed(self) -> Space:
         """Of θ alone, with the field integrated out; `extra` is each `Probe`."""
         joint, size = self.maps.joint, self.maps.joint.outer.size
-        batch = batch_of(
-            max(joint.cost.width, 2 * joint.evaluations), 16 if size else 1
-        )
+        # The host takes one matrix at a time, and a batch waits for its slowest point.
+        most = 16 if size and not self.inputs.layout[FIELD].on_host else 1
+        batch = batch_of(max(joint.cost.width, 2 * joint.evaluations), most)
 
         def evaluate(noise: np.ndarray) -> Points:
             found = self.call(self.maps.probe, self.point(noise), batch)

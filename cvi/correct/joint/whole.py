@@ -6,7 +6,7 @@ import numpy as np
 from jax.stages import Wrapped
 
 from cvi.correct.correction import AIM, MAX_STORED, Corrector
-from cvi.correct.error import ENOUGH_ESS, Report
+from cvi.correct.error import DISTINCT, ENOUGH_ESS, Report
 from cvi.correct.joint.collapsed import correct_collapsed, on_grid
 from cvi.correct.joint.maps import GRADIENT, View
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, has_closed_form
@@ -27,7 +27,12 @@ def is_costly(view: View) -> bool:
 
 def is_large(view: View) -> bool:
     """Whether the field is costly, and can be integrated out at each θ."""
-    return is_costly(view) and view.maps.joint.plain
+    return is_costly(view) and view.maps.joint.plain and view.lossless
+
+
+def is_closed(view: View) -> bool:
+    """Whether q is one Gaussian, which may stand for the posterior."""
+    return has_closed_form(view.maps.joint) and view.lossless
 
 
 def first_space(view: View) -> Space:
@@ -39,6 +44,12 @@ def first_calls(view: View) -> list[tuple[Wrapped, tuple]]:
     """The programs that this fit is sure to need, with arguments of the right types."""
     maps, space, leading = view.maps, first_space(view), (view.inputs, view.q)
     points = np.zeros((space.batch, space.size))
+    if (
+        is_costly(view)
+        and (prefers_frozen(view) or not view.lossless)
+        and len(view.outer.mean)
+    ):
+        return [(maps.stake, (*leading, view.outer.mean, view.probes, view.probes[0]))]
     if maps.joint.outer.size:
         program = maps.probe if is_large(view) else maps.evaluate
         return [(program, (*leading, None, points))]
@@ -66,7 +77,7 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
     drawable = size - joint.outer.size <= MAX_DRAWN
     # Labels make the density jump, where chains would stick unseen.
     can_move = not joint.labels and corrector.can_move(size, GRADIENT * view.maps.work)
-    if has_closed_form(joint):
+    if is_closed(view):
         sample = corrector.first_draws(view.whole())
         found = as_fitted(view, corrector, sample)
         if found.report.is_within(corrector.aim):
@@ -74,7 +85,7 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
     if (
         is_large(view)
         and (joint.outer.size or not drawable)
-        and not is_quicker_frozen(view)
+        and not is_quicker_frozen(view, corrector)
     ):
         found = correct_collapsed(view, corrector, corrected=True)
         if found.report.meets(corrector.needed) or not (drawable or can_move):
@@ -96,24 +107,37 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
             if not report.meets(corrector.needed):
                 report = replace(report, missed=moved.missed)
         else:
+            # Whatever the verdict, these draws are all that the fit will hold.
+            sample = corrector.extend(
+                space, sample, min(DISTINCT, corrector.most_draws(space))
+            )
             sample = corrector.salvage(space, sample)
             report = corrector.report(space, sample)
     part = as_draws(joint, sample.points.values, corrector.weights(sample, report))
     return Outcome(part, report, sample.elbo() if joint.outer.size else None)
 
 
-def is_quicker_frozen(view: View) -> bool:
-    """Whether weights through a frozen map will do, in place of a large grid."""
-    joint, size = view.maps.joint, view.whole().size
+def prefers_frozen(view: View) -> bool:
+    """Whether weights through a frozen map may do, in place of a large grid."""
+    joint = view.maps.joint
     gaussian = joint.field and not joint.field.likelihoods and not joint.labels
-    storable = 2 * AIM * size <= MAX_STORED
-    return bool(gaussian and storable and joint.outer.size > 2) and view.freezing[1] < 1
+    return bool(gaussian and joint.outer.size > 2)
+
+
+def is_quicker_frozen(view: View, corrector: Corrector) -> bool:
+    """Whether they will do, or else have to, since θ alone costs too much."""
+    size = view.whole().size
+    if not prefers_frozen(view):
+        return False
+    if corrector.most_draws(view.collapsed()) < corrector.needed:
+        return corrector.can_move(size, GRADIENT * view.maps.work)
+    return 2 * AIM * size <= MAX_STORED and view.freezing[1] < 1
 
 
 def by_outer_alone(view: View, corrector: Corrector, sample: Sample) -> Outcome | None:
     """A grid loses nothing on a Gaussian field, if it holds all that `sample` saw."""
     field = view.maps.joint.field
-    if not field or field.likelihoods or is_large(view):
+    if not field or field.likelihoods or is_large(view) or not view.lossless:
         return None
     found = on_grid(view, corrector, corrected=True)
     if not (found and isinstance(found.part, Interpolated)):
@@ -128,7 +152,7 @@ def leave_joint(view: View, corrector: Corrector) -> Outcome:
     if joint.outer.size and is_large(view):
         return correct_collapsed(view, corrector, corrected=False)
     sample = corrector.first_draws(space)
-    if has_closed_form(joint):
+    if is_closed(view):
         found = as_fitted(view, corrector, sample)
         if found.report.meets(ENOUGH_ESS):
             return found
@@ -138,7 +162,7 @@ def leave_joint(view: View, corrector: Corrector) -> Outcome:
 
 def as_fitted(view: View, corrector: Corrector, sample: Sample) -> Outcome:
     joint, report = view.maps.joint, corrector.test(view.whole(), sample)
-    if has_closed_form(joint):
+    if is_closed(view):
         return Outcome(as_gaussian(joint, *fetch(view.centre[:2])), report, None)
     part = as_draws(joint, sample.points.values, sample.fitted.values)
     assert report.ess
