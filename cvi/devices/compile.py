@@ -28,6 +28,15 @@ def jit_for_few_calls(function: Callable[..., Tree], work: float) -> Wrapped:
     return jit(function, work / 100)
 
 
+def jit_for_small_arrays(function: Callable[..., Tree], work: float) -> Wrapped:
+    """There the older emitters run as fast at level 2, and compile twice as fast."""
+    if work < CHEAP or "xla_cpu_use_fusion_emitters" not in UNOPTIMISED:
+        return jit(function, work)
+    settings = UNOPTIMISED | {"xla_backend_optimization_level": 2}
+    settings["xla_llvm_disable_expensive_passes"] = True
+    return jax.jit(function, compiler_options=settings)
+
+
 def precompile(*calls: tuple[Any, tuple]) -> None:
     """Compile jitted functions, each while the next is traced."""
     pool = ThreadPoolExecutor()

@@ -26,7 +26,7 @@ from cvi.correct.examine import examine
 from cvi.correct.joint.maps import MAX_BATCH, Maps, View
 from cvi.correct.joint.whole import first_calls
 from cvi.correct.verdict import Course, Modes
-from cvi.devices.compile import CHEAP, jit, precompile
+from cvi.devices.compile import CHEAP, jit, jit_for_small_arrays, precompile
 from cvi.engine.abreast import Abreast, PartSearch, stack, strides, take
 from cvi.engine.step import Engine
 from cvi.graph.check.audit import Audit
@@ -87,7 +87,8 @@ def program_of(_: Model, parts: Parts) -> Program:
     plan, engine = parts.plan, Engine.on_all_rows(parts.plan.blocks)
     # A compiled identity places small arrays many times faster than `device_put`.
     maps = Maps(plan.joint, compile, jit(lambda tree: tree, 0))
-    return Program(plan, engine, compile(partial(strides, engine), plan.work), maps)
+    program = jit_for_small_arrays(partial(strides, engine), plan.work * parts.count)
+    return Program(plan, engine, program, maps)
 
 
 @dataclass

@@ -97,8 +97,10 @@ def fit_q(
 def refine(program: Program, search: Search, share: float = 1.0) -> View:
     """Scan for a higher optimum, with this share of a fit's effort, and recentre."""
     plan, joint = program.plan, program.plan.joint
-    scout(search, plan, View(program.maps, search.inputs, search.best.state.q), share)
     view = View(program.maps, search.inputs, search.best.state.q)
+    scout(search, plan, view, share)
+    if search.best.state.q is not view.q:
+        view = View(program.maps, search.inputs, search.best.state.q)
     if not (joint.effects and search.best.converged):
         return view
     centre = view.outer_values(np.zeros((1, joint.outer.size)))
