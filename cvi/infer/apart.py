@@ -82,7 +82,9 @@ def program_of(_: Model, parts: Parts) -> Program:
     """Its code is worth optimising if that of all parts together would be."""
 
     def compile(function: Callable, work: float) -> Callable:
-        return jit(function, work * parts.count)
+        if work == np.inf:  # The chains.
+            return jit_for_small_arrays(function, work)
+        return jit(function, work * parts.count if work >= plan.joint.cost.work else 0)
 
     plan, engine = parts.plan, Engine.on_all_rows(parts.plan.blocks)
     # A compiled identity places small arrays many times faster than `device_put`.
@@ -187,7 +189,7 @@ def fit_apart(
     run, width = Run(parts, program, settings, draws), jobs[0].search.abreast.width
     groups = [jobs[start : start + width] for start in range(0, len(jobs), width)]
     try:
-        warm_up(program, jobs[0], parts.count, audit)
+        warm_up(program, jobs[0], parts, audit)
         on_threads(run.search, groups, partial(progress.parts, "fitted"))
         on_threads(run.finish, jobs, partial(progress.parts, "judged"))
     except KeyboardInterrupt:
@@ -246,7 +248,7 @@ def make_jobs(
     return jobs
 
 
-def warm_up(program: Program, job: Job, count: int, audit: Audit) -> None:
+def warm_up(program: Program, job: Job, parts: Parts, audit: Audit) -> None:
     """Before a program's first run, compile its parts side by side."""
     if program.warm:
         return
@@ -255,8 +257,10 @@ def warm_up(program: Program, job: Job, count: int, audit: Audit) -> None:
     first = program.one_pass, next(search.abreast.calls(slot))
     maps = first_calls(View(program.maps, search.inputs, job.q))
     # Far out, a difference of log Γ's is all rounding, which some part is sure to meet.
-    rows = [factor.log_prob for factor in program.plan.joint.factors]
-    if program.plan.work * count >= CHEAP and computes(rows, "lgamma"):
+    rows = [
+        factor.log_prob for factor in parts.whole.factors_of(program.plan.joint.sites)
+    ]
+    if program.plan.work * parts.count >= CHEAP and computes(rows, "lgamma"):
         *leading, points = maps[0][1]
         maps.append((program.maps.rounding, (*leading, points[:1])))
     try:

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from cvi.graph.analyse.axes import ABSENT, MIXED, land, shape_of
 from cvi.graph.expression import NodeValue
+from cvi.graph.gamma import log_gamma
 from cvi.graph.primitives import CALLS, bind, interpret, scan_layout
 
 Axes = Sequence[int | None]
@@ -71,6 +72,8 @@ class Narrow:
             found = self.call(eqn.params[CALLS[name]], values, axes, results)
         elif name == "scan":
             found = self.scan(eqn, values, axes, results)
+        elif name == "lgamma":  # Each part evaluates it thousands of times.
+            found = [log_gamma(*values)]
         else:
             params = self.params(eqn, axes[0], results[0])
             found = bind(eqn.replace(params=eqn.params | params), *values)
