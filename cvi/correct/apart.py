@@ -26,6 +26,7 @@ from cvi.graph.model import Data, Model
 from cvi.plan.apart import Index, Parts
 
 FIRST_DRAWS = 1.5  # For each of the aim: enough where q is good.
+SPARE = 1.03  # The worst latent has a few less effective draws than the weights.
 # However many parts there are, each may spend so much, and so many densities: about
 # eight times what ordinary chains need.
 LEAST_WORK, LEAST_DENSITIES = 2e9, 250_000
@@ -50,7 +51,10 @@ class PartCorrector(Corrector):
         return max(super().budget / self.count, least)
 
     def first_draws(self, space: Space) -> Sample:
-        return draw(space, self.rng, int(FIRST_DRAWS * AIM), self.watch)
+        """If they just fall short, a few more cost less than a report of that."""
+        sample = draw(space, self.rng, int(FIRST_DRAWS * AIM), self.watch)
+        lacking = SPARE * self.aim / sample.posterior.ess
+        return self.extend(space, sample, min(lacking, 2) * len(sample))
 
     def most_draws(self, space: Space) -> float:
         most = super().most_draws(space)

@@ -20,7 +20,7 @@ from cvi.devices.arrays import Tree
 from cvi.devices.batching import batched
 from cvi.engine.climb import PATIENCE, Climb
 from cvi.engine.control import State
-from cvi.engine.search import TIE, Search
+from cvi.engine.search import APART, TIE, Search
 from cvi.engine.step import Engine, Info
 
 JOINED = 1.5  # Sds from a leader that a start is level with: half of `APART`.
@@ -213,6 +213,10 @@ class PartSearch(Search):
         if not self.ranked or self.ranked[0] != len(self.climbs):
             self.ranked = len(self.climbs), super().best
         return self.ranked[1]
+
+    def apart(self, a: Climb, b: Climb) -> list[str]:
+        """Its states are on the host already."""
+        return [] if a.state.q[OUTER].separation(b.state.q[OUTER]) < APART else [OUTER]
 
     def adopt(self, climbs: Sequence[Climb]) -> None:
         """Take over starts, and finish those that were left open."""

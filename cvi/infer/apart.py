@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from threading import Lock
 from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from cachetools import LRUCache, cached
 
 from cvi.blocks.block import Inputs, Q
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import OUTER
+from cvi.blocks.priors import Frame
 from cvi.correct.apart import (
     Findings,
     PartCorrector,
@@ -33,7 +36,7 @@ from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
 from cvi.graph.expression import computes
 from cvi.graph.host import compute
-from cvi.graph.model import Model, per_model
+from cvi.graph.model import Data, Model, per_model
 from cvi.graph.read.reader import Reading
 from cvi.infer.combine import joint_history
 from cvi.infer.conclude import appraise, has_flat_prior
@@ -41,6 +44,7 @@ from cvi.infer.fitting import count_starts, refine
 from cvi.infer.program import Program
 from cvi.infer.progress import Progress
 from cvi.infer.resume import flatten, restore
+from cvi.infer.scout import SCOUT_WORK, SCOUTED, Scan
 from cvi.plan.apart import Index, Parts
 from cvi.plan.choose import constant_factors
 from cvi.plan.free import is_linear
@@ -52,6 +56,7 @@ from cvi.results.fit import Fit, Source
 # A call has as many slots as make it this much work for each draw, or else so many.
 CALL_WORK, MAX_WIDTH = 1e6, 32
 MAX_THREADS = 4  # More would wait for Python's lock.
+SHARED_SCANS = 16  # That are kept, where the parts have several priors.
 T = TypeVar("T")
 
 
@@ -101,6 +106,7 @@ class Job:
     search: PartSearch
     corrector: PartCorrector
     starts: Sequence[Gaussian]
+    scan: Callable[[], Scan]
     findings: Findings | None = None
     elbo: float = -np.inf
 
@@ -138,7 +144,7 @@ class Run:
             search.run(least, most, lambda q: q)
         if not search.climbs:
             raise NoStart(self.parts.name(job.index))
-        view = refine(program, search, 1 / self.parts.count)
+        view = refine(program, search, job.scan())
         outcome, course, (report,), modes = appraise(
             program.plan, search, job.corrector, view, settings.correct
         )
@@ -220,6 +226,8 @@ def make_jobs(
     )
     own = zip(parts.indices, datas, rng.spawn(parts.count), strict=True)
 
+    scans = make_scans(parts, reading.data, rng)
+
     def heed(*_: object) -> None:
         check()
 
@@ -244,8 +252,24 @@ def make_jobs(
             count=parts.count,
             work=plan.work,
         )
-        jobs.append(Job(index, search, corrector, take(starts, row)))
+        jobs.append(Job(index, search, corrector, take(starts, row), scans[row]))
     return jobs
+
+
+def make_scans(
+    parts: Parts, data: Data, rng: np.random.Generator
+) -> list[Callable[[], Scan]]:
+    """Parts with one prior share their points, of which each gets at least a batch."""
+    plan, frames, seed = parts.plan, parts.frames(data), rng.integers(2**32)
+    count = int(np.clip(SCOUT_WORK / plan.work / parts.count, MAX_BATCH, SCOUTED[1]))
+
+    @cached(
+        LRUCache(SHARED_SCANS), lambda x: b"".join(map(np.ndarray.tobytes, x)), Lock()
+    )
+    def scan(frame: Frame) -> Scan:
+        return Scan.of(plan.joint, frame, count, np.random.default_rng(seed))
+
+    return [partial(scan, frame) for frame in frames]
 
 
 def warm_up(program: Program, job: Job, parts: Parts, audit: Audit) -> None:

@@ -18,7 +18,7 @@ from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
 from cvi.infer.program import Program, is_on_host
 from cvi.infer.route import Route, passes_for
-from cvi.infer.scout import scout
+from cvi.infer.scout import Scan, scout
 from cvi.plan.choose import Plan
 
 COSTLY = 3e6  # The work in one density above which a start takes seconds.
@@ -94,11 +94,11 @@ def fit_q(
     return refine(program, search) if search.climbs else None
 
 
-def refine(program: Program, search: Search, share: float = 1.0) -> View:
-    """Scan for a higher optimum, with this share of a fit's effort, and recentre."""
+def refine(program: Program, search: Search, scan: Scan | None = None) -> View:
+    """Scan for a higher optimum, and recentre."""
     plan, joint = program.plan, program.plan.joint
     view = View(program.maps, search.inputs, search.best.state.q)
-    scout(search, plan, view, share)
+    scout(search, plan, view, scan)
     if search.best.state.q is not view.q:
         view = View(program.maps, search.inputs, search.best.state.q)
     if not (joint.effects and search.best.converged):

@@ -1,6 +1,7 @@
 """Look far from the fit, for a mode that the starts missed."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,26 +21,49 @@ FAR = 6.0  # Sds from an optimum, beyond those of a typical draw.
 FIRST_SCALES = 1e-3, 1e-7  # Small, so that a peak is not blurred away; less if higher.
 
 
-def scout(search: Search, plan: Plan, view: View, share: float) -> None:
+class Scan(NamedTuple):
+    """Points, as θ = keep · mean + offset, which suit any optimum under one prior."""
+
+    keep: np.ndarray
+    offset: np.ndarray
+    log_volume: np.ndarray  # That each stands for, if it is drawn in all entries.
+
+    @classmethod
+    def of(
+        cls, joint: Joint, frame: Frame, count: int, rng: np.random.Generator
+    ) -> "Scan":
+        keep, offset = (x[: count // 2 + 1] for x in landmarks(joint, frame))
+        wide, log_volume = far_and_wide(frame, count - len(keep), rng)
+        n, size = wide.shape
+        lone = (rng.uniform(size=n) < 0.25) | (size > MAX_SIZE)
+        held = lone[:, None] & (np.arange(size) != rng.integers(size, size=(n, 1)))
+        log_volume[held.any(axis=1)] = np.nan
+        return cls(
+            np.vstack([keep, held]),
+            np.vstack([offset, np.where(held, 0, wide)]),
+            np.r_[np.full(len(keep), np.nan), log_volume],
+        )
+
+    def around(self, gaussian: Gaussian) -> tuple[np.ndarray, np.ndarray]:
+        """The points, each with an allowance: a low one may yet hold much mass."""
+        breadth = (
+            np.maximum(self.log_volume - gaussian.entropy(), 0) + CLEARLY_WORSE / 2
+        )
+        return self.keep * gaussian.mean + self.offset, np.fmax(breadth, 0)
+
+
+def scout(search: Search, plan: Plan, view: View, scan: Scan | None = None) -> None:
     """Add starts at the highest of some points that lie far from every optimum."""
-    joint, size, rng = plan.joint, plan.joint.outer.size, search.rng
-    if not (size and plan.bounded and search.has_ended(search.best)):
+    joint = plan.joint
+    if not (joint.outer.size and plan.bounded and search.has_ended(search.best)):
         return
     if plan.tame and (is_large(view) or not view.lossless):
         return
-    space = first_space(view)
-    count = int(np.clip(SCOUT_WORK / space.work, *SCOUTED))
-    count = min(count, max(int(share * SCOUT_WORK / space.work), space.batch))
-    gaussian, frame = view.outer, joint.frame(joint.outer, search.inputs.data)
-    theta = landmarks(joint, gaussian.mean, frame)[: count // 2 + 1]
-    wide, log_volume = far_and_wide(frame, count - len(theta), rng)
-    # A point matters if it is nearly as high as the optimum, or may hold as much mass.
-    breadth = np.maximum(log_volume - gaussian.entropy(), 0) + CLEARLY_WORSE / 2
-    lone = (rng.uniform(size=len(wide)) < 0.25) | (size > MAX_SIZE)
-    held = lone[:, None] & (np.arange(size) != rng.integers(size, size=(len(wide), 1)))
-    allowance = np.r_[np.zeros(len(theta)), np.where(held.any(axis=1), 0, breadth)]
-    theta = np.vstack([theta, np.where(held, gaussian.mean, wide)])
-
+    if not scan:
+        count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
+        frame = joint.frame(joint.outer, search.inputs.data)
+        scan = Scan.of(joint, frame, count, search.rng)
+    theta, allowance = scan.around(view.outer)
     found = heights(view, theta)
     found = np.nan_to_num(found, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
     score, top = found - found[0] + allowance, found[0]
@@ -59,16 +83,18 @@ def scout(search: Search, plan: Plan, view: View, share: float) -> None:
         search.attempt(view.moved_to(theta[index], FIRST_SCALES[not lower[index]]))
 
 
-def landmarks(joint: Joint, mean: np.ndarray, frame: Frame) -> np.ndarray:
+def landmarks(joint: Joint, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     """The optimum, its mirror images by site, and it with entries at priors' peaks."""
-    size, places = len(mean), joint.outer.unpack(np.arange(len(mean))).values()
+    size = joint.outer.size
+    places, eye = joint.outer.unpack(np.arange(size)).values(), np.eye(size)
     masks = [np.isin(np.arange(size), place) for place in places]
-    masks = [True, *masks, *(a | b for a, b in itertools.combinations(masks, 2))]
-    mirrored = [np.where(mask, -mean, mean) for mask in masks]
-    peaks = [0 * mean, *frame.peaks]
-    single = [np.where(np.eye(size, dtype=bool), peak, mean) for peak in peaks]
-    points = np.vstack([mean, *mirrored, *peaks, *single])
-    return points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
+    masks = [0, 1, *masks, *(a | b for a, b in itertools.combinations(masks, 2))]
+    zero, peaks = np.zeros(size), [np.zeros(size), *frame.peaks]
+    rows = [np.r_[1 - 2 * (mask + zero), zero] for mask in masks]
+    rows += [np.r_[zero, peak] for peak in peaks]
+    both = np.vstack([*rows, *(np.hstack([1 - eye, eye * x + 0]) for x in peaks)])
+    both = both[np.sort(np.unique(both, axis=0, return_index=True)[1])]
+    return both[:, :size], both[:, size:]
 
 
 def far_and_wide(

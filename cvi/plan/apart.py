@@ -10,6 +10,7 @@ import numpy as np
 from cvi.blocks.gaussian import FIRST_SCALE, Gaussian
 from cvi.blocks.joint import Joint
 from cvi.blocks.outer import OuterBlock, starting_point
+from cvi.blocks.priors import Frame
 from cvi.graph.analyse.groups import Grouping
 from cvi.graph.analyse.split import Split, common_lengths, find_split, find_tables
 from cvi.graph.model import Data, Model, per_model
@@ -78,6 +79,12 @@ class Parts:
         return Gaussian(
             mean, *(np.broadcast_to(x, (len(mean), *x.shape)) for x in rest)
         )
+
+    def frames(self, data: Data) -> list[Frame]:
+        """Of each part's priors."""
+        joint, places = self.together
+        frame = joint.frame(joint.outer, data)
+        return [Frame(*(x[..., own] for x in frame)) for own in places]
 
     @cached_property
     def together(self) -> tuple[Joint, np.ndarray]:
