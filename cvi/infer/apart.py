@@ -169,10 +169,17 @@ class Run:
         job.findings = Findings(Course(False, False, settled, True), [], Modes())
 
     def store(self, job: Job, part: Particles) -> int:
-        """Resample a part in an order of its own, so that parts are independent."""
+        """Resample a part in an order of its own, so that parts are independent.
+
+        Its draws are sorted by how extreme they are, and the middle of each stratum is
+        taken: a chance draw from the last would now and then swell a long tail's sd.
+        """
         count = len(next(iter(self.draws.values())))
-        for site, x in part.sample(job.search.rng, count).items():
-            self.draws[site][:, *self.parts.place(site, job.index)] = x
+        levels = (np.arange(count) + 0.5) / count
+        rows = np.searchsorted(np.cumsum(part.weights)[:-1], levels)
+        job.search.rng.shuffle(rows)
+        for site, x in part.values.items():
+            self.draws[site][:, *self.parts.place(site, job.index)] = x[rows]
         return count
 
 

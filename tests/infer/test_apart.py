@@ -15,7 +15,10 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import cvi
+from cvi.devices.scope import working
+from cvi.graph.read.reader import read
 from cvi.infer import apart
+from cvi.plan.apart import find_parts
 from models.large import genes, genes_data
 
 KEY = jax.random.key(0)
@@ -186,6 +189,15 @@ def test_a_long_table_gives_the_same_plan_and_posterior(fitted):
     np.testing.assert_allclose(
         *(x.sample(KEY, 4000)["loc"].mean(axis=0) for x in (result, fitted)), atol=0.15
     )
+
+
+def test_a_parts_work_does_not_grow_with_their_number():
+    def work(scale):
+        with working():
+            reading = read(genes, (), genes_data(0, scale)[0])
+            return find_parts(reading.build(), reading.data).plan.work
+
+    assert work(0.01) == work(10)
 
 
 def test_closed_forms_are_not_split():

@@ -6,7 +6,7 @@ An operand that has the axis holds only those positions. One without it is whole
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,13 @@ class Mixed(Exception):
 class Piece(NamedTuple):
     value: NodeValue
     axis: int | None = ABSENT
+
+
+class Filled(NamedTuple):
+    """A scalar that is broadcast only when its shape is known, and so never whole."""
+
+    eqn: JaxprEqn
+    scalar: NodeValue
 
 
 def along(eqn: JaxprEqn, axes: Axes, length: int) -> list[int | None]:
@@ -54,6 +61,8 @@ class Narrow:
 
     def take(self, piece: Piece, axis: int | None) -> NodeValue:
         """A value at the positions, if it is still whole and `axis` wants them."""
+        if isinstance(filled := piece.value, Filled):
+            return self.primitive(filled.eqn, [filled.scalar], ABSENT, axis)[0]
         if piece.axis == axis:
             return piece.value
         if piece.axis is not ABSENT:
@@ -61,9 +70,12 @@ class Narrow:
         return jnp.take(piece.value, self.positions, axis, mode="clip")
 
     def apply(self, eqn: JaxprEqn, operands: Sequence[Piece]) -> list[Piece]:
-        if all(x.axis is ABSENT for x in operands):
-            return [Piece(x) for x in bind(eqn, *(x.value for x in operands))]
         name, axes = eqn.primitive.name, [x.axis for x in operands]
+        if all(axis is ABSENT for axis in axes):
+            values = list(map(self.take, operands, axes))
+            if name == "broadcast_in_dim" and not shape_of(eqn.invars[0]):
+                return [Piece(Filled(eqn, *values))]
+            return list(map(Piece, bind(eqn, *values)))
         axes = along(eqn, axes, self.length)
         values, results = list(map(self.take, operands, axes)), land(eqn, axes)
         if name == "custom_jvp_call":
@@ -75,14 +87,13 @@ class Narrow:
         elif name == "lgamma":  # Each part evaluates it thousands of times.
             found = [log_gamma(*values)]
         else:
-            params = self.params(eqn, axes[0], results[0])
-            found = bind(eqn.replace(params=eqn.params | params), *values)
+            found = self.primitive(eqn, values, axes[0], results[0])
         return list(map(Piece, found, results))
 
-    def params(
-        self, eqn: JaxprEqn, before: int | None, after: int | None
-    ) -> dict[str, Any]:
-        """Those of a primitive that spell out a shape."""
+    def primitive(
+        self, eqn: JaxprEqn, values: list, before: int | None, after: int | None
+    ) -> list[NodeValue]:
+        """Some spell out a shape, of their first operand or of their result."""
         key, axis = {
             "broadcast_in_dim": ("shape", after),
             "reshape": ("new_sizes", after),
@@ -91,8 +102,9 @@ class Narrow:
             "gather": ("slice_sizes", before),
         }.get(eqn.primitive.name, ("", ABSENT))
         if axis is ABSENT or eqn.params[key][axis] != self.length:
-            return {}
-        return {key: resized(eqn.params[key], axis, len(self.positions))}
+            return bind(eqn, *values)
+        shape = resized(eqn.params[key], axis, len(self.positions))
+        return bind(eqn.replace(params=eqn.params | {key: shape}), *values)
 
     def call(
         self, jaxpr: Jaxpr | ClosedJaxpr, values: Sequence, axes: Axes, results: Axes

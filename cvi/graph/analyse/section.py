@@ -97,10 +97,10 @@ class Section:
         axes, results = [old if x.node.unknowns else new for x, old, new in triples], []
 
         def apply(positions: Array, values: list) -> list:
-            operands = list(map(Piece, values, axes))
-            found = Narrow(positions, length).apply(equation.source, operands)
+            narrow = Narrow(positions, length)
+            found = narrow.apply(equation.source, list(map(Piece, values, axes)))
             results.extend(x.axis for x in found)
-            return [x.value for x in found]
+            return [narrow.take(x, x.axis) for x in found]
 
         pairs = zip(equation.inputs, axes, strict=True)
         nodes = derive(apply, positions, [self.node(*pair, level) for pair in pairs])
