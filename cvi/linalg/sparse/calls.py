@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cvi.devices.callback import call_host
 from cvi.linalg.sparse.elimination import Elimination, Factorised, factorised
 
 Method = Callable[..., np.ndarray]  # Of `Factorised`.
-# Numbers cross as 32-bit words. A callback runs on a thread of XLA's, where the float64
-# of `working` is not in force, and JAX would round them there.
-WORD = np.uint32
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -41,12 +39,7 @@ def _selected_jvp(elimination: Elimination, primals: tuple, tangents: tuple) -> 
 
 def locate(elimination: Elimination, index: Array) -> Array:
     """The entry of each pair of latents in a row."""
-
-    def host(index: Array) -> np.ndarray:
-        return elimination.locate(np.asarray(index))
-
-    shape = jax.ShapeDtypeStruct((*index.shape, index.shape[-1]), np.int32)
-    return jax.pure_callback(host, shape, index, vmap_method="expand_dims")
+    return call_host(elimination.locate, (*index.shape, index.shape[-1]), index)
 
 
 def linear(
@@ -71,20 +64,10 @@ def call(
     method: Method, length: int, elimination: Elimination, *arrays: Array
 ) -> Array:
     """A vector of this length, from a matrix's entries and the method's argument."""
-    dtype = arrays[0].dtype
-    words = [lax.bitcast_convert_type(x, WORD).ravel() for x in arrays]
-
-    def host(*words: Array) -> np.ndarray:
-        arrays = (np.ascontiguousarray(x).view(dtype) for x in words)
-        with np.errstate(all="ignore"):
-            return _mapped(method, length, elimination, *arrays).view(WORD)
-
-    shape = jax.ShapeDtypeStruct((length * dtype.itemsize // 4,), WORD)
-    found = jax.pure_callback(host, shape, *words, vmap_method="expand_dims")
-    found = found.reshape(length, 2) if dtype.itemsize > 4 else found
-    return lax.bitcast_convert_type(found, dtype)
+    return call_host(partial(_mapped, method, length, elimination), (length,), *arrays)
 
 
+@np.errstate(all="ignore")
 def _mapped(
     method: Method,
     length: int,
