@@ -59,6 +59,7 @@ def scout(search: Search, plan: Plan, view: View, scan: Scan | None = None) -> N
         return
     if plan.tame and (is_large(view) or not view.lossless):
         return
+    shared = scan is not None
     if not scan:
         count = int(np.clip(SCOUT_WORK / first_space(view).work, *SCOUTED))
         frame = joint.frame(joint.outer, search.inputs.data)
@@ -75,8 +76,10 @@ def scout(search: Search, plan: Plan, view: View, scan: Scan | None = None) -> N
                 other = View(view.maps, view.inputs, climb.state.q)
                 score[lower & is_near(other.outer, theta)] = -np.inf
         hopeful = np.argsort(-score)[: np.sum(score > -CLEARLY_WORSE / 2)]
-        # To ask whether a height is only rounding costs a compilation.
-        sound = (i for i in hopeful if lower[i] or not view.is_lost(theta[[i]]).item())
+        # To ask whether a height is only rounding costs a compilation. Many parts share
+        # that, and some of them are sure to meet rounding that looks like a low peak.
+        spared = lower & (not shared)
+        sound = (i for i in hopeful if spared[i] or not view.is_lost(theta[[i]]).item())
         if (index := next(sound, None)) is None:
             return
         score[index], top = -np.inf, max(top, found[index])

@@ -16,8 +16,9 @@ from scipy.special import logsumexp, softmax
 
 import cvi
 from cvi.devices.scope import working
+from cvi.engine.search import Search
 from cvi.graph.read.reader import read
-from cvi.infer import apart
+from cvi.infer import apart, scout
 from cvi.plan.apart import find_parts
 from models.large import genes, genes_data
 
@@ -249,6 +250,24 @@ def test_a_part_whose_density_turns_nan_is_named():
     result = fit(model, np.array([-9.0, -1.0, -9.0]))
     assert failing(result) == "unit[1]"
     assert "The density of 'y' turns NaN" in result.diagnostics.reason
+
+
+@pytest.mark.slow
+def test_a_low_peak_that_is_only_rounding_gets_no_start(monkeypatch):
+    def heights(view, theta):
+        """Level with the optimum wherever the concentration is beyond its digits."""
+        found = true_heights(view, theta)
+        return np.where(
+            (abs(theta[:, :2]).max(1) < 10) & (abs(theta[:, 2] - 120) < 75),
+            found[0],
+            found,
+        )
+
+    true_heights, starts = scout.heights, []
+    monkeypatch.setattr(scout, "heights", heights)
+    monkeypatch.setattr(Search, "attempt", lambda _, q: starts.append(q["outer"].mean))
+    fit(genes, *genes_data(0, 0.004)[0].values())
+    assert not starts
 
 
 @pytest.mark.slow
