@@ -27,7 +27,10 @@ MAX_RECENT, FEWEST_RECENT = 2_000_000, 24
 def with_walk(space: Space, follow: Callable[[Walk], Passage]) -> Space:
     """A space for chains, in which one program also evaluates points."""
     room = int(np.clip(WALK_WORK / (CALL + CHAINS * space.work), 1, MAX_WALK))
-    metric, zeros = Metric.standard(space.size), np.zeros((CHAINS, space.size))
+    metric, zeros = (
+        Metric.standard(space.size, space.heavy),
+        np.zeros((CHAINS, space.size)),
+    )
     rest = Stance(zeros, np.zeros(CHAINS), zeros, np.ones(CHAINS))
 
     def evaluate(noise: np.ndarray) -> Points:
@@ -125,7 +128,7 @@ class Chains:
 
     def tune(self, points: Points) -> None:
         """Fit the metric to some draws, and the time to their widest direction."""
-        self.metric = Metric.fit(points.noise, points.extra)
+        self.metric = Metric.fit(points.noise, points.extra, self.space.heavy)
         spread = self.metric.whiten(points.noise).std(axis=0)
         self.time = QUARTER_TURN * max(spread.max(), 1.0)
         self.spread = np.maximum(spread * (1 - 2 / len(points.noise) ** 0.5), 1)

@@ -8,32 +8,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Correlations are learnt among so many coordinates or, of more, the leading few: a
-# dense metric costs their square at every step, and their cube to fit.
+from cvi.correct.shear import Shear
+
+# Correlations are learnt among so many coordinates or, of more or after a shear, the
+# leading few: a dense metric costs their square at every step, and their cube to fit.
 MAX_CORRELATED, LEADING = 500, 100
 PRIOR_DRAWS = 5  # How many draws q's own standard normal counts for.
 
 
 class Metric(NamedTuple):
-    """u = centre + scale · R z, where the symmetric R acts on the leading entries.
+    """v = centre + scale · R z, where the symmetric R acts on the leading entries.
 
-    Its methods take rows of NumPy's arrays or of JAX's.
+    The noise u is v, or its shear. The methods take rows of NumPy's arrays or of JAX's.
     """
 
     centre: np.ndarray
     scale: np.ndarray
     root: np.ndarray
     inverse: np.ndarray  # Of R.
+    shear: Shear | None = None
 
     @classmethod
-    def standard(cls, size: int) -> "Metric":
-        identity = np.eye(dense_size(size))
-        return cls(np.zeros(size), np.ones(size), identity, identity)
+    def standard(cls, size: int, outer: int = 0) -> "Metric":
+        identity = np.eye(dense_size(size, outer))
+        return cls(
+            np.zeros(size), np.ones(size), identity, identity, Shear.none(size, outer)
+        )
 
     @classmethod
-    def fit(cls, noise: np.ndarray, slopes: np.ndarray) -> "Metric":
+    def fit(cls, noise: np.ndarray, slopes: np.ndarray, outer: int = 0) -> "Metric":
         """Solve Σ Cov(slopes) Σ = Cov(noise): first by coordinate, then as a matrix."""
-        count, dense = len(noise), dense_size(noise.shape[1])
+        count, dense, shear = len(noise), dense_size(noise.shape[1], outer), None
+        if Shear.none(noise.shape[1], outer):
+            shear = Shear.fit(noise, slopes, outer)
+            noise, slopes = shear.undo(noise), shear.pull(noise, slopes)
         # One draw against a wall would otherwise set a coordinate's scale.
         slopes = slopes.clip(*np.quantile(slopes, [0.01, 0.99], axis=0))
         u, g = noise - noise.mean(axis=0), slopes - slopes.mean(axis=0)
@@ -46,26 +54,34 @@ class Metric(NamedTuple):
         half, inverse = power(b, 0.5), power(b, -0.5)
         root = power(inverse @ power(half @ a @ half, 0.5) @ inverse, 0.5)
         metric = cls(noise.mean(axis=0), scale, root, np.linalg.inv(root))
-        pull = metric.pull(slopes.mean(axis=0)[None])
-        return metric._replace(centre=metric.place(pull)[0])
+        pull = metric.pull(noise, slopes.mean(axis=0)[None])
+        return metric._replace(centre=metric.place(pull)[0], shear=shear)
 
     def place(self, z: Any) -> Any:
-        return self.centre[None] + self.scale[None] * leading(z, self.root)
+        v = self.centre[None] + self.scale[None] * leading(z, self.root)
+        return self.shear.apply(v) if self.shear else v
 
     def whiten(self, noise: Any) -> Any:
-        return leading((noise - self.centre[None]) / self.scale[None], self.inverse)
+        v = self.shear.undo(noise) if self.shear else noise
+        return leading((v - self.centre[None]) / self.scale[None], self.inverse)
 
-    def pull(self, slopes: Any) -> Any:
+    def pull(self, noise: Any, slopes: Any) -> Any:
         """A gradient in u, as one in z."""
+        slopes = self.shear.pull(noise, slopes) if self.shear else slopes
         return leading(slopes * self.scale[None], self.root)
+
+    def bend(self, noise: Any) -> Any:
+        """What the log Jacobian has beyond `log_det`."""
+        return self.shear.log_jacobian(noise) if self.shear else 0.0
 
     @property
     def log_det(self) -> float:
         return float(np.log(self.scale).sum() + np.linalg.slogdet(self.root)[1])
 
 
-def dense_size(size: int) -> int:
-    return size if size <= MAX_CORRELATED else LEADING
+def dense_size(size: int, outer: int) -> int:
+    whole = size <= MAX_CORRELATED and not Shear.none(size, outer)
+    return size if whole else min(size, LEADING)
 
 
 def leading(x: Any, matrix: Any) -> Any:

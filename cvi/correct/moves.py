@@ -71,7 +71,7 @@ def run_chains(
 ) -> tuple[Draws, Report]:
     """Start a chain at each row of `noise`, and go on to `aim` effective draws."""
     count, step = len(noise), np.full(len(noise), 0.5 / space.size**0.125)
-    metric = Metric.standard(space.size)
+    metric = Metric.standard(space.size, space.heavy)
     chains = Chains(space, space.evaluate(noise), rng, watch, metric, step)
     budget = min(budget, MAX_CALLS * chains.call * aim / DISTINCT)
     for length in WINDOWS:
@@ -146,10 +146,15 @@ def bridged(chains: Chains, points: Points) -> tuple[float, float]:
     batches = min(len(points.noise), DISTINCT) // space.batch + 1
     ratios = []
     for z in chains.rng.standard_normal((batches, space.batch, space.size)):
+        noise = metric.place(spread * z)
         ratios.append(
-            space.evaluate(metric.place(spread * z)).log_density - log_normal(z)
+            space.evaluate(noise).log_density + metric.bend(noise) - log_normal(z)
         )
         chains.watch("evidence", chains.call)
-    ours = points.log_density - log_normal(metric.whiten(points.noise) / spread)
+    ours = (
+        points.log_density
+        + metric.bend(points.noise)
+        - log_normal(metric.whiten(points.noise) / spread)
+    )
     log_z, error = bridge(ours.reshape(-1, count).T, np.concatenate(ratios))
     return log_z + metric.log_det + float(np.log(spread).sum()), error

@@ -50,10 +50,14 @@ def trajectory(density: Density, heavy: int, launch: Launch) -> Landing:
     metric, step = launch.metric, launch.step[:, None]
     turns = np.arange(launch.noise.shape[1])[None] >= heavy
     cos, sin = jnp.where(turns, jnp.cos(step), 1), jnp.where(turns, jnp.sin(step), step)
-    start = jnp.sum(launch.momentum**2, axis=1) / 2 - launch.log_density
+    start = (
+        jnp.sum(launch.momentum**2, axis=1) / 2
+        - launch.log_density
+        - metric.bend(launch.noise)
+    )
 
-    def kick(z: Array, slopes: Array) -> Array:
-        return (metric.pull(slopes) + jnp.where(turns, z, 0)) * step / 2
+    def kick(z: Array, noise: Array, slopes: Array) -> Array:
+        return (metric.pull(noise, slopes) + jnp.where(turns, z, 0)) * step / 2
 
     def advance(carry: tuple) -> tuple:
         count, z, momentum, last = carry
@@ -62,8 +66,9 @@ def trajectory(density: Density, heavy: int, launch: Launch) -> Landing:
         noise = metric.place(z)
         # Chains that have ended wait at the centre, where nothing is slow.
         (log_density, values), slopes = density(jnp.where(ended, 0, noise))
-        half = kick(z, slopes)
-        error = jnp.sum((momentum + half) ** 2, axis=1) / 2 - log_density - start
+        half = kick(z, noise, slopes)
+        kinetic = jnp.sum((momentum + half) ** 2, axis=1) / 2
+        error = kinetic - log_density - metric.bend(noise) - start
         diverged = last.diverged | ~(jnp.abs(error) < DIVERGENT)
         landing = Landing(
             jnp.where(ended, last.noise, noise),
@@ -85,5 +90,5 @@ def trajectory(density: Density, heavy: int, launch: Launch) -> Landing:
     first = Landing(
         noise, launch.log_density, values, launch.slopes, none, none > 0, noise
     )
-    momentum = launch.momentum + kick(z, launch.slopes)
+    momentum = launch.momentum + kick(z, noise, launch.slopes)
     return lax.while_loop(unfinished, advance, (0, z, momentum, first))[3]
