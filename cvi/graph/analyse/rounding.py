@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from cvi.graph.expression import Known, Node, ancestry, evaluate
 
@@ -23,5 +23,8 @@ def rounding_error(rows: Sequence[Node], known: Known) -> Array:
         return sum(map(jnp.sum, evaluate(rows, known, scales)), jnp.zeros(()))
 
     slopes = jax.grad(total)([jnp.ones(x.shape, x.aval.dtype) for x in rounded])
-    size = sum((jnp.nansum(jnp.abs(x)) for x in slopes), jnp.zeros(()))
-    return size * jnp.finfo(float).eps
+    by_shape: dict[tuple, Array] = {}  # Each reduction would be a kernel to compile.
+    for x in slopes:
+        size = lax.select(x == x, abs(x), jnp.zeros_like(x))
+        by_shape[x.shape] = by_shape.get(x.shape, 0) + size
+    return sum(map(jnp.sum, by_shape.values()), jnp.zeros(())) * jnp.finfo(float).eps
