@@ -23,6 +23,7 @@ from cvi.graph.expression import Node
 from cvi.graph.linearize.jacobian import linearize
 from cvi.graph.model import Data, Factor, Model, Values
 from cvi.graph.packing import Packing
+from cvi.graph.ramp import ramp
 from cvi.graph.read.sites import trailing
 from cvi.linalg.mapped import MappedFactor
 from cvi.linalg.rows import SummedRows, sum_of
@@ -63,6 +64,7 @@ class Field:
     gaussian: tuple[Factor, ...]
     likelihoods: tuple[Likelihood, ...]
     curved: tuple[str, ...] = ()  # The latents that `model` has unconstrained.
+    fenced: tuple[str, ...] = ()  # Those among them that it has on a ramp.
     restates: bool = True  # Whether it may have `states`, and keep long sums apart.
     widths: tuple[tuple[Hashable, int], ...] = ()  # See `linearize/products.py`.
 
@@ -83,11 +85,14 @@ class Field:
         self, data: Data, values: Values, x: Array
     ) -> tuple[Values, Array | float]:
         """The unconstrained latents at some coordinates, and the log Jacobian."""
-        free = self.packing.unpack(x)
-        if not self.states:
-            return free, 0.0
-        known, _, change = self.restate(data, values, free)
-        return free | {name: known[name] for name in self.states.sites}, change
+        free, change = self.packing.unpack(x), 0.0
+        if self.states:
+            known, _, change = self.restate(data, values, free)
+            free |= {name: known[name] for name in self.states.sites}
+        for name in self.fenced:
+            free[name], log_slope = ramp(free[name])
+            change += log_slope.sum()
+        return free, change
 
     def of_latents(
         self, data: Data, values: Values, q: Conditional

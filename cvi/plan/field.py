@@ -13,7 +13,7 @@ from cvi.graph.model import Factor, Model
 from cvi.graph.packing import Packing
 from cvi.messages.cubature import BundledLikelihood
 from cvi.messages.quadrature import Likelihood
-from cvi.plan.free import is_linear, on_free_scale, stands_free
+from cvi.plan.free import is_fenced, is_linear, on_free_scale, stands_free
 
 # A likelihood that may not be log-concave makes pseudo-observations fragile, so it must
 # bring at least this many latents into the field.
@@ -66,6 +66,7 @@ def as_likelihood(
 def as_field(model: Model, names: Sequence[str]) -> Field | None:
     """The field of these latents, if every factor on them allows it."""
     curved = tuple(name for name in names if not is_linear(model.latents[name]))
+    fenced = tuple(name for name in curved if is_fenced(model, name))
     model = on_free_scale(model, curved) if curved else model
     gaussian, likelihoods, members = [], [], frozenset(names)
     split = (split_factor(factor, members) for factor in model.factors_of(names))
@@ -82,7 +83,7 @@ def as_field(model: Model, names: Sequence[str]) -> Field | None:
     if not likelihoods and (curved or not gaussian):
         return None
     packing = Packing.of(model, names)
-    return Field(model, packing, tuple(gaussian), tuple(likelihoods), curved)
+    return Field(model, packing, tuple(gaussian), tuple(likelihoods), curved, fenced)
 
 
 def grow(

@@ -5,12 +5,15 @@ from dataclasses import replace
 import jax.core
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from jax import Array
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 
 from cvi.blocks.hierarchy import LOCATION_SCALE, ROUGH_MOMENTS
 from cvi.graph.analyse.rewrite import extra_factor, rebuilt_factors
 from cvi.graph.expression import Node, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model, constrain, per_model
+from cvi.graph.ramp import ramp
 from cvi.graph.supports import same_support, unwrapped
 
 
@@ -26,6 +29,20 @@ def stands_free(model: Model, latent: Latent) -> bool:
     return not (bounding or latent.bounds or latent.free)
 
 
+def is_fenced(model: Model, name: str) -> bool:
+    """Whether a latent's prior is flat on an interval."""
+    flat = model.factors[name].kind in (dist.Uniform, dist.ImproperUniform)
+    return flat and isinstance(
+        unwrapped(model.latents[name].support), constraints.interval
+    )
+
+
+def on_ramp(support: Constraint, z: Array) -> tuple[Array, Array]:
+    logit, log_slope = ramp(z)
+    value, log_jacobian = constrain(support, logit)
+    return value, log_jacobian + log_slope
+
+
 @per_model
 def on_free_scale(model: Model, names: tuple[str, ...]) -> Model:
     """The same density in the named latents' unconstrained values."""
@@ -35,7 +52,8 @@ def on_free_scale(model: Model, names: tuple[str, ...]) -> Model:
         shape, support = old.free_shape, unwrapped(old.support)
         free = Node(jax.core.ShapedArray(shape, old.node.aval.dtype), old.node.unknowns)
         latents[name] = Latent(name, free, constraints.real, shape, None)
-        changes[old.node], jacobians[name] = derive(constrain, support, free)
+        place = on_ramp if is_fenced(model, name) else constrain
+        changes[old.node], jacobians[name] = derive(place, support, free)
         if same_support(support, constraints.positive):
             changes |= dict.fromkeys(logarithms(model, old.node), free)
     factors = rebuilt_factors(model, changes) if names else dict(model.factors)

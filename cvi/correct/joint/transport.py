@@ -11,6 +11,7 @@ from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.joint import Joint
 from cvi.correct.joint.frozen import Frozen
+from cvi.correct.joint.outcome import has_closed_form
 from cvi.graph.analyse.rounding import rounding_error
 from cvi.graph.model import Values
 from cvi.graph.supports import unwrapped
@@ -24,6 +25,8 @@ def lone_gaussian(joint: Joint, inputs: Inputs, q: Q) -> Frozen:
     assert joint.field
     values = joint.place(inputs, q, jnp.zeros(0)).values
     found = joint.field.condition(inputs, values, q[FIELD])
+    if not has_closed_form(joint):
+        return Frozen(found.mean, found.precision)
     return Frozen(*joint.field.of_latents(inputs.data, values, found))
 
 
@@ -43,10 +46,10 @@ def latents(
             guiding = damp(joint, inputs, q, values) if damped else values
             fixed = Frozen(*field.condition(inputs, guiding, q[FIELD])[:2])
         x, stretch = fixed.place(theta, noise)
-        # A lone Gaussian is in the latents already.
+        # A lone Gaussian that may be stored is in the latents already.
         free, restating = (
             field.free(inputs.data, values, x)
-            if joint.outer.size
+            if not has_closed_form(joint)
             else (field.packing.unpack(x), 0.0)
         )
         values, change = model.constrain(free, inputs.data, values)
