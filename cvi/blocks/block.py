@@ -65,6 +65,7 @@ class Block(ABC):
     guarded: bool = True  # False if a full step can never lower the ELBO.
     stochastic: bool = False  # Whether messages carry Monte Carlo noise.
     tolerance: float = 1e-4  # The error in KL at which the block has converged.
+    patience: float = np.inf  # The steps of averaging, past which that error may grow.
     roughness: float = 0.0  # The distance that kinks may leave at an optimum.
     tells_starts_apart: bool = True  # Whether `separation` is worth its arguments.
 

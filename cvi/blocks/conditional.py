@@ -118,6 +118,11 @@ class Field:
         return not self.curved and all(len(x.nodes) == 1 for x in self.likelihoods)
 
     @property
+    def solved(self) -> bool:
+        """Whether q(x | θ) is the posterior of the latents themselves."""
+        return not (self.likelihoods or self.curved)
+
+    @property
     def terms(self) -> list[Sequence[Node]]:
         """Each Gaussian factor's residuals, then each likelihood's predictors."""
         residuals = [[factor.terms["residual"]] for factor in self.gaussian]

@@ -47,6 +47,7 @@ class OuterBlock(GaussianBlock):
     """The dense Gaussian of θ, in which a hierarchy is standardised."""
 
     joint: Joint
+    patience = 16  # A heavy tail makes messages noisy, and is the correction's to find.
 
     @property
     def sites(self) -> tuple[str, ...]:

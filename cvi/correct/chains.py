@@ -17,6 +17,7 @@ from cvi.correct.walk import Passage, Stance, Throws, Walk, mean_steps
 CHAINS = 8  # Vehtari et al. (2021) ask for at least four.
 SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
 QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was.
+MANY, LONG_STEP = 300, 0.3
 CALL = 3e4  # The work that a step costs, whatever it computes.
 # One call makes as many transitions as have this much work in a step, up to so many.
 WALK_WORK, MAX_WALK = 2e6, 40
@@ -77,6 +78,12 @@ class Chains:
         """The work of one step of every chain."""
         return CALL + len(self.step) * self.space.work
 
+    @property
+    def jitter(self) -> float:
+        """Many latents that allow a long step are near Gaussian, and need little."""
+        steady = self.space.size > MANY and self.step.min() > LONG_STEP
+        return 0.2 if steady and not self.divergences else 1.0
+
     def moves(
         self, gains: np.ndarray, together: bool = False
     ) -> Iterator[tuple[Points, np.ndarray]]:
@@ -88,7 +95,9 @@ class Chains:
             start = Stance(noise, log_density, slopes, self.step)
             throws = Throws.none(room, *noise.shape).fill(self.rng, own)
             tuning = float(self.stretch * self.time), float(self.longest), together
-            walk = Walk(start, throws, np.array(len(own)), self.metric, *tuning)
+            walk = Walk(
+                start, throws, np.array(len(own)), self.metric, *tuning, self.jitter
+            )
             made = jax.tree.map(itemgetter(slice(len(own))), self.space.follow(walk))
             self.note(made.end)
             states = visited(self.points, Points(*made.end[:4]), made.accepted)

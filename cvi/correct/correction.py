@@ -29,6 +29,8 @@ FIRST_DRAWS, FEWEST_DRAWS = 4096, 64
 BUDGET = 2e11  # For the default aim, and in proportion for a higher one.
 DRAWS_PER_EFFECTIVE = 24  # The most that weights may take, which moves need as well.
 FEWEST_GRADIENTS = 6000  # With fewer, chains cannot give the verdict what it needs.
+# A costly model may take as many as thousands of latents need, up to so many budgets.
+USUAL_GRADIENTS, MOST_BUDGETS = 40_000, 30
 MAX_STORED = 20_000_000  # The numbers in all weighted draws: 160 MB.
 USABLE_ESS = 50  # With fewer effective draws, q itself is the better guess.
 
@@ -71,8 +73,11 @@ class Corrector:
             return sample
         return sample + draw(space, self.rng, lacking, self.watch)
 
+    def most_stored(self, space: Space) -> float:
+        return MAX_STORED / space.stored * self.aim / AIM
+
     def most_draws(self, space: Space) -> float:
-        stored = MAX_STORED / space.stored * self.aim / AIM
+        stored = self.most_stored(space)
         # Where a draw costs next to nothing, many are quicker than a compilation.
         free = min(FIRST_WORK / space.work, stored / 50)
         return min(
@@ -129,15 +134,23 @@ class Corrector:
             report, method="test", ess=ess, bias=gap, distinct=None, remedy=remedy
         )
 
+    def for_chains(self, work: float) -> float:
+        """Their budget, which grows with a gradient's work, as that of NUTS would."""
+        return self.budget * np.clip(USUAL_GRADIENTS * work / BUDGET, 1, MOST_BUDGETS)
+
     def can_move(self, size: int, work: float) -> bool:
         """Whether chains fit in memory and the budget, if a gradient takes `work`."""
-        return capacity(size) >= 2 * DISTINCT and FEWEST_GRADIENTS * work < self.budget
+        return capacity(
+            size
+        ) >= 2 * DISTINCT and FEWEST_GRADIENTS * work < self.for_chains(work)
 
     def move(
         self, space: Space, sample: Sample, report: Report
     ) -> tuple[Draws, Report]:
         noise = starts(sample, CHAINS, self.rng)
-        left = max(self.budget - self.spent, FEWEST_GRADIENTS * space.work)
+        left = max(
+            self.for_chains(space.work) - self.spent, FEWEST_GRADIENTS * space.work
+        )
         draws, report = run_chains(
             space, noise, report, self.aim, left, self.rng, self.watch
         )

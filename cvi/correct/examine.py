@@ -46,7 +46,7 @@ def exact_parts(plan: Plan, posterior: Posterior) -> Iterator[Part]:
     field, blocks = plan.joint.field, plan.factorised
     for part in posterior.parts:
         if part.sites[0] in plan.joint.sites:
-            if field and not field.likelihoods:
+            if field and field.solved:
                 yield part
         elif blocks and blocks.exact:
             yield part

@@ -55,6 +55,7 @@ class Walk(NamedTuple):
     time: Any  # Of a trajectory, on average. If zero, it evaluates at each momentum.
     longest: Any  # Step.
     together: Any  # Whether all chains adapt their steps alike.
+    jitter: Any = 1.0  # How much steps and times vary, from zero to one.
 
 
 class Passage(NamedTuple):
@@ -78,10 +79,13 @@ def transition(
 ) -> tuple[Stance, Passage]:
     (length, rounding), moving = throw.uniform[:2], walk.time > 0
     kind, short, usual, level = throw.uniform[2:].reshape(4, -1)
-    steps = jnp.floor(mean_steps(walk.time, here.step) * (0.5 + length) + rounding)
+    length = 1 + walk.jitter * (length - 0.5)
+    steps = jnp.floor(mean_steps(walk.time, here.step) * length + rounding)
     steps = jnp.maximum(steps, 1).astype(int)
     # Steps of many sizes reach into necks that the usual one would jump over.
-    step = here.step * jnp.where(kind < 0.15, 0.1 + 0.7 * short, 0.8 + 0.4 * usual)
+    step = here.step * jnp.where(
+        kind < 0.15 * walk.jitter, 0.1 + 0.7 * short, 0.8 + 0.4 * usual
+    )
     noise = jnp.where(moving, here.noise, throw.momentum)
     launch = *here[1:3], throw.momentum, step * moving, steps, walk.metric
     end = trajectory(density, heavy, Launch(noise, *launch))

@@ -123,7 +123,9 @@ class OverDraws(Policy):
         power += (2 / (2 + control.count)) ** 2 * signal.distance
         moved, none = self.kl(q, anchor), jnp.zeros_like(count)
         drifting = (moved > DRIFT * power) & (moved > 2 * self.tolerance)
-        precise = (power < self.tolerance) & (moved < 2 * self.tolerance)
+        patience = min(block.patience for block in self.blocks)
+        allowed = self.tolerance * jnp.maximum(count / patience, 1)
+        precise = (power < allowed) & (moved < 2 * allowed)
         kept = jnp.where(drifting, 0.0, count)
         closed = Control(kept, none, none, none + precise, Window(self.own(q), none))
         whole = count.astype(jnp.int32)

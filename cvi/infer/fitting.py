@@ -53,7 +53,7 @@ def count_starts(plan: Plan, asked: int | None, hosted: float = 0) -> tuple[int,
     if asked or plan.unique:
         return asked or 1, asked or 1
     few, work = plan.tame or plan.factorised, plan.work + hosted
-    starts = 6 if work < CHEAP else 4 if work < COSTLY or not few else 2
+    starts = 6 if work < CHEAP else 4 if work < COSTLY * (1 if few else 5) else 2
     # Mean field is seldom trusted, so many starts would not change its verdict.
     return starts, starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
 

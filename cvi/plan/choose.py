@@ -80,7 +80,7 @@ class Plan:
     def exact(self) -> bool:
         """Whether one step gives the posterior."""
         joint, field = self.joint, self.joint.field
-        solved = not joint.outer.size and not (field and field.likelihoods)
+        solved = not joint.outer.size and (not field or field.solved)
         return solved and (not self.factorised or self.factorised.exact)
 
     @property

@@ -3,17 +3,16 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from numpyro.distributions import ImproperUniform, Unit
+from numpyro.distributions import ImproperUniform, Uniform, Unit
 
 from cvi.blocks.conditional import Field
-from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.predictor import find_predictor
 from cvi.graph.analyse.summands import split_factor
 from cvi.graph.model import Factor, Model
 from cvi.graph.packing import Packing
 from cvi.messages.cubature import BundledLikelihood
 from cvi.messages.quadrature import Likelihood
-from cvi.plan.free import is_fenced, is_linear, on_free_scale, stands_free
+from cvi.plan.free import is_fenced, is_gaussian, is_linear, on_free_scale, stands_free
 
 # A likelihood that may not be log-concave makes pseudo-observations fragile, so it must
 # bring at least this many latents into the field.
@@ -37,18 +36,9 @@ def linear_among(model: Model, names: Sequence[str]) -> list[str]:
 def has_gaussian_prior(model: Model, name: str) -> bool:
     """On the unconstrained scale. A flat one counts, if that is the latent's own."""
     prior = model.factors[name]
-    if prior.kind is ImproperUniform:
-        return is_linear(model.latents[name])
+    if prior.kind in (ImproperUniform, Uniform):
+        return is_linear(model.latents[name]) or is_fenced(model, name)
     return all("residual" in x.terms for x in split_factor(prior, frozenset([name])))
-
-
-def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
-    """Whether a factor's log density is quadratic in the named latents."""
-    if "residual" not in factor.terms:
-        return False
-    fixed = [factor.terms["precision"], *filter(None, [factor.weight])]
-    free = all(node.unknowns.isdisjoint(names) for node in fixed)
-    return free and is_affine(factor.terms["residual"], names)
 
 
 def as_likelihood(
@@ -79,8 +69,7 @@ def as_field(model: Model, names: Sequence[str]) -> Field | None:
             likelihoods.append(found)
         else:
             return None
-    # A field that is all Gaussian is stored in closed form, which needs linear latents.
-    if not likelihoods and (curved or not gaussian):
+    if not gaussian and not likelihoods:
         return None
     packing = Packing.of(model, names)
     return Field(model, packing, tuple(gaussian), tuple(likelihoods), curved, fenced)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
-from numpyro.distributions.constraints import Constraint
 
 from cvi.blocks.hierarchy import LOCATION_SCALE, ROUGH_MOMENTS
+from cvi.graph.analyse.affine import is_affine
 from cvi.graph.analyse.rewrite import extra_factor, rebuilt_factors
+from cvi.graph.analyse.summands import split_factor
 from cvi.graph.expression import Node, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model, constrain, per_model
-from cvi.graph.ramp import ramp
 from cvi.graph.supports import same_support, unwrapped
 
 
@@ -29,38 +29,55 @@ def stands_free(model: Model, latent: Latent) -> bool:
     return not (bounding or latent.bounds or latent.free)
 
 
+def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
+    """Whether a factor's log density is quadratic in the named latents."""
+    if "residual" not in factor.terms:
+        return False
+    fixed = [factor.terms["precision"], *filter(None, [factor.weight])]
+    free = all(node.unknowns.isdisjoint(names) for node in fixed)
+    return free and is_affine(factor.terms["residual"], names)
+
+
 def is_fenced(model: Model, name: str) -> bool:
-    """Whether a latent's prior is flat on an interval."""
-    flat = model.factors[name].kind in (dist.Uniform, dist.ImproperUniform)
-    return flat and isinstance(
+    """Whether a latent would be Gaussian but for the two bounds of its flat prior."""
+    prior, own = model.factors[name], frozenset([name])
+    if prior.kind not in (dist.Uniform, dist.ImproperUniform) or prior.weight:
+        return False
+    others = (f for f in model.factors_of([name]) if f is not prior)
+    gaussian = all(is_gaussian(x, own) for f in others for x in split_factor(f, own))
+    return gaussian and isinstance(
         unwrapped(model.latents[name].support), constraints.interval
     )
 
 
-def on_ramp(support: Constraint, z: Array) -> tuple[Array, Array]:
-    logit, log_slope = ramp(z)
-    value, log_jacobian = constrain(support, logit)
-    return value, log_jacobian + log_slope
+def unfenced(support: constraints.interval, z: Array) -> Array:
+    """The ramp without its shoulders."""
+    width = jnp.subtract(support.upper_bound, support.lower_bound)
+    return width * (z + 0.5) + support.lower_bound
 
 
 @per_model
 def on_free_scale(model: Model, names: tuple[str, ...]) -> Model:
-    """The same density in the named latents' unconstrained values."""
+    """The same density in the named latents' unconstrained values.
+
+    A fence is left out, with its flat prior, for the correction to restore.
+    """
     latents, changes, jacobians = dict(model.latents), {}, {}
     for name in names:
         old = latents[name]
         shape, support = old.free_shape, unwrapped(old.support)
         free = Node(jax.core.ShapedArray(shape, old.node.aval.dtype), old.node.unknowns)
         latents[name] = Latent(name, free, constraints.real, shape, None)
-        place = on_ramp if is_fenced(model, name) else constrain
-        changes[old.node], jacobians[name] = derive(place, support, free)
+        if is_fenced(model, name):
+            changes[old.node] = derive(unfenced, support, free)
+            continue
+        changes[old.node], jacobians[name] = derive(constrain, support, free)
         if same_support(support, constraints.positive):
             changes |= dict.fromkeys(logarithms(model, old.node), free)
-    factors = rebuilt_factors(model, changes) if names else dict(model.factors)
-    for name in names:
-        for prior in free_priors(
-            factors.pop(name), latents[name].node, jacobians[name]
-        ):
+    factors = rebuilt_factors(model, changes)
+    priors = {name: factors.pop(name) for name in names}
+    for name, log_jacobian in jacobians.items():
+        for prior in free_priors(priors[name], latents[name].node, log_jacobian):
             factors[name + "'" * (name in factors)] = prior
     return replace(model, latents=latents, factors=factors, deterministic={})
 

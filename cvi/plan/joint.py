@@ -115,6 +115,12 @@ def describe_joint(joint: Joint, structure: Structure | None) -> Table:
             )
             for name in field.packing.names
         ]
+        why = "bounds, which the correction restores"
+        factors += [
+            FactorRow(name, MONTE_CARLO, why)
+            for name in field.fenced
+            if name in joint.model.factors[name].log_prob.unknowns
+        ]
         why = "Gaussian in the field" + conditional
         factors += [FactorRow(f.name, CLOSED_FORM, why) for f in field.gaussian]
         for x in field.likelihoods:

@@ -13,6 +13,7 @@ from numpyro.infer import Predictive
 
 import cvi
 from cvi.linalg import PrecisionFactor
+from cvi.linalg.thinned import ThinnedFactor
 from cvi.posterior.marginals import Members
 from cvi.posterior.part import Part
 from cvi.posterior.posterior import Posterior
@@ -161,9 +162,9 @@ def test_every_part_precision_and_family_has_a_tag():
     exported = [getattr(cvi.families, name) for name in cvi.families.__all__]
     families = [x for x in exported if issubclass(x, cvi.families.Family)]
     families.remove(cvi.families.Family)
-    assert {*Part.__subclasses__(), *PrecisionFactor.__subclasses__(), *families} <= {
-        *archive.TAGS
-    }
+    # A field whose couplings were dropped is always held as draws.
+    stored = {*PrecisionFactor.__subclasses__()} - {ThinnedFactor}
+    assert {*Part.__subclasses__(), *stored, *families} <= {*archive.TAGS}
 
 
 def saved_model(x, y=None, hits=None):

@@ -23,7 +23,7 @@ from cvi.linalg import PrecisionFactor
 STAKE = 1.5  # The sds of q(θ) at which the map is fitted, on each side.
 REACH = 6.0  # In those sds. Beyond it the map is linear, so that nothing overflows.
 PROBES = 8  # Draws behind D. Their noise adds an eighth to the misfit.
-TRIALS = 6  # Draws of θ at which the misfit is measured.
+TRIALS = 4  # Draws of θ at which the misfit is measured.
 
 
 class Frozen(NamedTuple):

@@ -35,7 +35,7 @@ SOLVER_REACH = 15.0  # Sds of q. Further out, an adaptive solver may hardly end.
 GRADIENT = 3  # The work of a gradient, in evaluations.
 FEW = 0.01  # Calls of a program, relative to those of the step.
 # A frozen map's squared distance from q's own, in sds, that chains hardly feel.
-MAX_MISFIT = 10.0
+MAX_MISFIT = 1.0
 
 
 def to_device(tree: Tree) -> Tree:
@@ -104,7 +104,15 @@ class Maps:
                 slopes = slopes.at[: len(mean)].set(slopes[: len(mean)] @ root)
                 return (density + log_det, values), slopes
 
-            batch = batch_size(joint.cost.width / 4)
+            # Long rows go one chain at a time, and so stay in the processor's cache.
+            batch = batch_size(
+                joint.cost.width
+                * (
+                    1 / 4
+                    if inputs.layout.get(FIELD) and inputs.layout[FIELD].on_host
+                    else 4
+                )
+            )
             return transitions(partial(batched, at, batch=batch), len(mean), walk)
 
         both = self.compile(before, FEW * joint.cost.work), self.compile(follow, np.inf)

@@ -8,6 +8,7 @@ from jax.stages import Wrapped
 from cvi.correct.correction import AIM, MAX_STORED, Corrector
 from cvi.correct.error import DISTINCT, ENOUGH_ESS, Report
 from cvi.correct.joint.collapsed import correct_collapsed, on_grid
+from cvi.correct.joint.fenced import is_fenced_in, weigh_fenced
 from cvi.correct.joint.maps import GRADIENT, View
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, has_closed_form
 from cvi.correct.moves import unvisited
@@ -54,7 +55,7 @@ def first_calls(view: View) -> list[tuple[Wrapped, tuple]]:
         program = maps.probe if is_large(view) else maps.evaluate
         return [(program, (*leading, None, points))]
     calls = [(maps.centre, leading)]
-    if maps.joint.field and maps.joint.field.likelihoods:
+    if maps.joint.field and not maps.joint.field.solved:
         fixed = maps.centre.trace(*calls[0][1]).out_info
         calls.append((maps.evaluate, (*leading, fixed, points)))
     return calls
@@ -90,6 +91,8 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
         found = correct_collapsed(view, corrector, corrected=True)
         if found.report.meets(corrector.needed) or not (drawable or can_move):
             return found
+    if is_fenced_in(view) and (found := weigh_fenced(view, corrector)):
+        return found
     weighing = view.freezing[0] if is_costly(view) and not joint.labels else view
     space = weighing.whole()
     sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
@@ -103,7 +106,9 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
             # Chains cannot cross to a second mode, but weights may have enough of it.
             if not (moved.partial and sample.posterior.ess > ENOUGH_ESS):
                 part = as_draws(joint, draws, np.ones(len(draws[joint.sites[0]])))
-                return Outcome(part, moved, sample.elbo() if joint.outer.size else None)
+                return Outcome(
+                    part, moved, None if has_closed_form(joint) else sample.elbo()
+                )
             if not report.meets(corrector.needed):
                 report = replace(report, missed=moved.missed)
         else:
@@ -114,13 +119,13 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
             sample = corrector.salvage(space, sample)
             report = corrector.report(space, sample)
     part = as_draws(joint, sample.points.values, corrector.weights(sample, report))
-    return Outcome(part, report, sample.elbo() if joint.outer.size else None)
+    return Outcome(part, report, None if has_closed_form(joint) else sample.elbo())
 
 
 def prefers_frozen(view: View) -> bool:
     """Whether weights through a frozen map may do, in place of a large grid."""
     joint = view.maps.joint
-    gaussian = joint.field and not joint.field.likelihoods and not joint.labels
+    gaussian = joint.field and joint.field.solved and not joint.labels
     return bool(gaussian and joint.outer.size > 2)
 
 
@@ -137,7 +142,7 @@ def is_quicker_frozen(view: View, corrector: Corrector) -> bool:
 def by_outer_alone(view: View, corrector: Corrector, sample: Sample) -> Outcome | None:
     """A grid loses nothing on a Gaussian field, if it holds all that `sample` saw."""
     field = view.maps.joint.field
-    if not field or field.likelihoods or is_large(view) or not view.lossless:
+    if not (field and field.solved) or is_large(view) or not view.lossless:
         return None
     found = on_grid(view, corrector, corrected=True)
     if not (found and isinstance(found.part, Interpolated)):

@@ -6,9 +6,9 @@ lane, along the first axis of every array between the predictors and the density
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ READS = words(
 
 # By axis of a node, the position that each lane reads. It takes the other axes whole.
 Picks = dict[int, Node]
+Addend = tuple[Node, int]  # With its sign.
+SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
 class Entangled(Exception):
@@ -67,13 +69,34 @@ class Lanes:
             return derive(lambda x: x.reshape(shape), self.read(node, long))
         picks = long
         if (key := (node, *picks.items())) not in self.known:
-            affine = is_affine(node, self.names)
+            affine = is_affine(node, self.names) and not self.is_echo(node)
             self.known[key] = (self.take if affine else self.compute)(node, picks)
             if affine and self.moves(node):
                 self.predictors.append(self.known[key])
             if self.width > self.most:
                 raise Entangled
         return self.known[key]
+
+    def is_echo(self, node: Node) -> bool:
+        """Whether a node is another one in other units, which a term may also read."""
+        if not (
+            self.moves(node) and node.equation and node.equation.name in ELEMENTWISE
+        ):
+            return False
+        return sum(bool(x.unknowns) or x.size > 1 for x in node.equation.inputs) == 1
+
+    def regrouped(self, node: Node) -> Node | None:
+        """A sum with its affine addends joined, if they are apart."""
+        found = list(addends(node, 1, lambda x: is_affine(x, self.names)))
+        affine = [pair for pair in found if is_affine(pair[0], self.names)]
+        if (
+            len(affine) < 2
+            or len(affine) == len(found)
+            or not any(self.moves(x) for x, _ in affine)
+        ):
+            return None
+        rest = [pair for pair in found if pair not in affine]
+        return signed_sum([*rest, (signed_sum(affine), 1)])
 
     def take(self, node: Node, picks: Picks) -> Node:
         """Index a node as it is. A lane's own position needs no gather."""
@@ -98,6 +121,8 @@ class Lanes:
 
     def compute(self, node: Node, picks: Picks) -> Node:
         equation = producer(node)
+        if (joined := self.regrouped(node)) is not None:
+            return self.read(joined, picks)
         if equation.name in ELEMENTWISE:
             operands = [self.read(x, picks if x.shape else {}) for x in equation.inputs]
             return derive(jax.vmap(partial(bind, equation.source)), *operands)[0]
@@ -181,6 +206,27 @@ class Lanes:
             return jax.lax.broadcast_in_dim(x, shape, places)
 
         return derive(arrange, self.read(source, moved))
+
+
+def addends(node: Node, sign: int, whole: Callable[[Node], bool]) -> Iterator[Addend]:
+    """Open up sums and differences, as far as the nodes that are kept whole."""
+    if whole(node) or producer(node).name not in SIGNS:
+        yield node, sign
+        return
+    equation = producer(node)
+    for x, own in zip(equation.inputs, SIGNS[equation.name], strict=True):
+        yield from addends(x, sign * own, whole)
+
+
+def signed_sum(parts: Sequence[Addend]) -> Node:
+    nodes, signs = zip(*parts, strict=True)
+
+    def total(*xs: Array) -> Array:
+        return reduce(
+            jnp.add, (x if s > 0 else -x for x, s in zip(xs, signs, strict=True))
+        )
+
+    return derive(total, *nodes)
 
 
 def producer(node: Node) -> Equation:
