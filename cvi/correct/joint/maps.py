@@ -20,7 +20,14 @@ from cvi.correct.chains import with_walk
 from cvi.correct.joint.frozen import PROBES, Frozen, Stake, freeze, stake
 from cvi.correct.joint.probe import probe
 from cvi.correct.joint.profile import profile
-from cvi.correct.joint.transport import firm, lone_gaussian, rounding, transport
+from cvi.correct.joint.transport import (
+    firm,
+    lone_gaussian,
+    rounding,
+    transport,
+    tried,
+    unplace,
+)
 from cvi.correct.space import Draws, Points, Space, join_draws, log_normal
 from cvi.correct.walk import Passage, Walk, transitions
 from cvi.devices.arrays import Tree
@@ -77,6 +84,14 @@ class Maps:
         return self.over_points(
             partial(transport, self.joint, False), self.joint.cost.work
         )
+
+    @cached_property
+    def tried(self) -> Wrapped:
+        return self.over_points(partial(tried, self.joint), self.joint.cost.work)
+
+    @cached_property
+    def unplace(self) -> Wrapped:
+        return self.over_points(partial(unplace, self.joint), 0)
 
     @cached_property
     def rounding(self) -> Wrapped:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints
 
-from cvi.blocks.block import Inputs, Q
+from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.joint import Joint
 from cvi.correct.joint.frozen import Frozen
@@ -65,6 +66,37 @@ def transport(
     model = joint.model
     density = model.log_density(model.factors_of(joint.sites), inputs.data, values)
     return density + log_jacobian, {name: values[name] for name in joint.sites}
+
+
+def tried(
+    joint: Joint, inputs: Inputs, q: Q, _: None, point: Array
+) -> tuple[Array, Values]:
+    """`transport` at one θ, which several draws of u follow."""
+    assert joint.field
+    theta, noise = jnp.split(point, [joint.outer.size])
+    values = joint.place(inputs, q, theta).values
+    fixed = Frozen(*joint.field.condition(inputs, values, q[FIELD])[:2])
+
+    def at(u: Array) -> tuple[Array, Values]:
+        return transport(joint, False, inputs, q, fixed, jnp.concatenate([theta, u]))
+
+    return jax.vmap(at)(noise.reshape(-1, joint.field.packing.size))
+
+
+def unplace(joint: Joint, inputs: Inputs, q: Q, _: None, x: Array) -> tuple[Array, Any]:
+    """θ from its latents' own values, and the log Jacobian of the way back.
+
+    That is not finite outside their supports.
+    """
+    model, free = joint.model, []
+    for name, value in joint.outer.unpack(x).items():
+        support = model.evaluate(
+            model.latents[name].support, inputs.data, q.get(PARAMS, {})
+        )
+        inverse = jnp.ravel(biject_to(support).inv(value))
+        free.append(jnp.where(jnp.all(support.check(value)), inverse, jnp.nan))
+    theta = jnp.concatenate(free)
+    return theta, joint.place(inputs, q, theta).log_jacobian + 0 * theta.sum()
 
 
 def rounding(
