@@ -23,6 +23,7 @@ from cvi.linalg import PrecisionFactor
 STAKE = 1.5  # The sds of q(θ) at which the map is fitted, on each side.
 REACH = 6.0  # In those sds. Beyond it the map is linear, so that nothing overflows.
 PROBES = 8  # Draws behind D. Their noise adds an eighth to the misfit.
+FUNNEL = 0.1  # In log D for each sd of θ: nearly a doubling within that reach.
 TRIALS = 4  # Draws of θ at which the misfit is measured.
 
 
@@ -42,6 +43,12 @@ class Frozen(NamedTuple):
         v = self.whitening @ (theta - self.origin)
         near = v.clip(-REACH, REACH)
         return self.mean + v @ self.slopes + near**2 @ self.bends, near @ self.stretches
+
+    @property
+    def has_funnel(self) -> bool:
+        """Whether a tenth of the field widens fast with θ, as it will go on to do."""
+        rates = np.linalg.norm(self.stretches, axis=0)
+        return bool(np.quantile(rates, 0.9) > FUNNEL)
 
     def place(self, theta: Array, noise: Array) -> tuple[Array, Array]:
         """x, and the log Jacobian."""

@@ -275,11 +275,11 @@ class View:
     def for_chains(self, affordable: bool) -> "View":
         """The frozen map, unless q's own is far better, and can be differentiated."""
         cheap, misfit = self.freezing
-        if (
-            cheap is self
-            or misfit < MAX_MISFIT
-            or not (affordable and self.inputs.layout[FIELD].differentiable)
+        if cheap is self or not (
+            affordable and self.inputs.layout[FIELD].differentiable
         ):
+            return cheap
+        if misfit < MAX_MISFIT and cheap.frozen and not cheap.frozen.has_funnel:
             return cheap
         # Chains need a q that is proper at every θ.
         pseudo = map(firm, fetch(self.q[FIELD]), fetch(self.middle.predictors))
