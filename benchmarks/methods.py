@@ -86,14 +86,14 @@ def sample(mcmc: MCMC, key: Array, data: Data) -> Outcome:
 
 
 def gradient_seconds(case: Case, key: Array, data: Data) -> float:
-    """The median time of one compiled gradient of NUTS's potential."""
+    """The fastest of 30 compiled gradients of NUTS's potential."""
     info = initialize_model(key, case.model, model_kwargs=data)
     gradient, seconds = jax.jit(jax.value_and_grad(info.potential_fn)), []
-    for _ in range(200):
+    for _ in range(31):
         start = time.perf_counter()
         jax.block_until_ready(gradient(info.param_info.z))
         seconds.append(time.perf_counter() - start)
-    return float(np.median(seconds))
+    return min(seconds)
 
 
 def best_adam(case: Case, guide: Any, key: Array, data: Data) -> dict[str, Array]:
