@@ -29,7 +29,7 @@ GROUPS = {
     "faults": Group(0, 120),
     "applied": Group(1, 120),
     "frontier": Group(1, 120),
-    "large": Group(1, 240),
+    "large": Group(1, 90),
     "hard": Group(3, 240),
     "tests": Group(0, 1800),
 }
