@@ -107,6 +107,9 @@ def run_chains(
         chains.tune(last)
         chains.stretch = lengthened(chains.stretch, report, made)
     log_z, error = bridged(chains, last)
+    if record.trim(space.size, aim) and report.ess:
+        draws, most = record.draws, min(report.ess.value, record.distinct)
+        report = replace(report, ess=report.ess._replace(value=most))
     return draws, replace(report, log_evidence=log_z, log_evidence_error=error)
 
 

@@ -47,11 +47,19 @@ class Record:
         self.kept, self.stride, self.marks = (
             self.kept // 2,
             2 * self.stride,
-            self.marks[::2],
+            self.marks[: self.kept : 2],
         )
         for buffer in self.buffers.values():
             for row in range(self.kept):
                 buffer[row] = buffer[2 * row]
+
+    def trim(self, size: int, aim: float) -> bool:
+        """Thin a vast record to what a fit needs to hold; say whether it was."""
+        stride = self.stride
+        while (rows := self.kept * self.chains) * size > 2 * ROOMY and rows > 2.5 * aim:
+            self.kept -= self.kept % 2
+            self.thin()
+        return self.stride > stride
 
     @property
     def made(self) -> int:

@@ -84,3 +84,21 @@ class Structure(ABC):
         unless the core is block-diagonal.
         """
         return None
+
+
+class Wrapper(Structure):
+    """A structure around another, whose qualities it has."""
+
+    inner: Structure
+
+    @property
+    def lossless(self) -> bool:
+        return self.inner.lossless
+
+    @property
+    def on_host(self) -> bool:
+        return self.inner.on_host
+
+    @property
+    def has_scalar_groups(self) -> bool:
+        return self.inner.has_scalar_groups

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from cvi.linalg.dense import dense_gram
-from cvi.linalg.interface import PrecisionFactor, Structure, Term
+from cvi.linalg.interface import PrecisionFactor, Structure, Term, Wrapper
 from cvi.linalg.rows import Rows, gather, spread, take
 
 PASSES = 4  # Each gains up to half of the digits.
@@ -83,7 +83,7 @@ class RebasedFactor(PrecisionFactor):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Rebased(Structure):
+class Rebased(Wrapper):
     """Another structure, whose dense columns are those of `basis`."""
 
     basis: Basis
@@ -97,18 +97,6 @@ class Rebased(Structure):
     @property
     def cost(self) -> float:
         return self.inner.cost
-
-    @property
-    def lossless(self) -> bool:
-        return self.inner.lossless
-
-    @property
-    def on_host(self) -> bool:
-        return self.inner.on_host
-
-    @property
-    def has_scalar_groups(self) -> bool:
-        return self.inner.has_scalar_groups
 
     def factor(self, terms: Sequence[Term]) -> RebasedFactor:
         terms = [(self.basis.rows(rows), weight) for rows, weight in terms]

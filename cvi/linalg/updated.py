@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from cvi.linalg.dense import checked_cholesky, diagonal_of, solve_lower
-from cvi.linalg.interface import PrecisionFactor, Structure, Term
+from cvi.linalg.interface import PrecisionFactor, Structure, Term, Wrapper
 from cvi.linalg.rows import Rows, SummedRows, gather, inner, sum_of
 
 NARROW = 48  # A row with up to this many latents makes a clique that costs little.
@@ -74,7 +74,7 @@ class UpdatedFactor(PrecisionFactor):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Updated(Structure):
+class Updated(Wrapper):
     """Another structure holds all but the wide rows.
 
     Without them the matrix may be singular, as that of an intrinsic autoregression is.
@@ -95,18 +95,6 @@ class Updated(Structure):
         """A wide row takes two solves, each a twentieth of a factorisation."""
         rank = len(self.pins)
         return self.inner.cost * (1 + rank / 10) + 20.0 * self.size * rank**2
-
-    @property
-    def lossless(self) -> bool:
-        return self.inner.lossless
-
-    @property
-    def on_host(self) -> bool:
-        return self.inner.on_host
-
-    @property
-    def has_scalar_groups(self) -> bool:
-        return self.inner.has_scalar_groups
 
     def factor(self, terms: Sequence[Term]) -> UpdatedFactor:
         narrow = [term for term in terms if not is_wide(term[0])]

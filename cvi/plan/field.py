@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from numpyro.distributions import ImproperUniform, Uniform, Unit
+from numpyro.distributions import ImproperUniform, Unit
 
 from cvi.blocks.conditional import Field
 from cvi.graph.analyse.predictor import find_predictor
@@ -36,8 +36,8 @@ def linear_among(model: Model, names: Sequence[str]) -> list[str]:
 def has_gaussian_prior(model: Model, name: str) -> bool:
     """On the unconstrained scale. A flat one counts, if that is the latent's own."""
     prior = model.factors[name]
-    if prior.kind in (ImproperUniform, Uniform):
-        return is_linear(model.latents[name]) or is_fenced(model, name)
+    if prior.kind is ImproperUniform:
+        return is_linear(model.latents[name])
     return all("residual" in x.terms for x in split_factor(prior, frozenset([name])))
 
 

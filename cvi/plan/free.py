@@ -16,6 +16,8 @@ from cvi.graph.expression import Node, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model, constrain, per_model
 from cvi.graph.supports import same_support, unwrapped
 
+FLAT = (dist.Uniform, dist.ImproperUniform)
+
 
 def is_linear(latent: Latent) -> bool:
     """Whether a latent lives in a linear space."""
@@ -39,15 +41,17 @@ def is_gaussian(factor: Factor, names: frozenset[str]) -> bool:
 
 
 def is_fenced(model: Model, name: str) -> bool:
-    """Whether a latent would be Gaussian but for the two bounds of its flat prior."""
+    """Whether a latent would be Gaussian but for the two bounds of its flat prior.
+
+    A hand-written prior must tie its entries together, so that few bounds bind at once.
+    """
     prior, own = model.factors[name], frozenset([name])
-    if prior.kind not in (dist.Uniform, dist.ImproperUniform) or prior.weight:
+    interval = isinstance(unwrapped(model.latents[name].support), constraints.interval)
+    if not interval or prior.kind not in FLAT or prior.weight:
         return False
-    others = (f for f in model.factors_of([name]) if f is not prior)
+    others = [f for f in model.factors_of([name]) if f is not prior]
     gaussian = all(is_gaussian(x, own) for f in others for x in split_factor(f, own))
-    return gaussian and isinstance(
-        unwrapped(model.latents[name].support), constraints.interval
-    )
+    return gaussian and any(f.kind is dist.Unit for f in others)
 
 
 def unfenced(support: constraints.interval, z: Array) -> Array:

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from scipy import stats
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
 from cvi.correct.record import Record
+from cvi.correct.shear import Shear
 from cvi.correct.space import Points
 from tests.correct.spaces import corrector, log_gamma, moved
 
@@ -102,3 +104,25 @@ def test_the_error_of_a_bridge_is_honest_however_little_the_overlap(shift):
         log_z, error = bridge(*(7 + shift * (x - shift / 2) for x in (ours, theirs)))
         scores.append((log_z - 7) / error)
     assert np.max(np.abs(scores)) < 4 and (shift > 10 or np.std(scores) > 0.7)
+
+
+def test_a_shear_is_learnt_and_its_gradient_is_that_of_the_change_of_variables():
+    rng = np.random.default_rng(0)
+    truth = Shear(*rng.normal(size=(2, 6, 30)) * [[[0.3]], [[0.02]]])
+
+    def log_density(u):
+        return log_normal(truth.undo(u)) - truth.log_jacobian(u)
+
+    def sheared(shear, v):
+        return log_density(u := shear.apply(v)) + shear.log_jacobian(u)
+
+    v = rng.normal(size=(2000, 32))
+    noise = truth.apply(v)
+    slopes = np.asarray(jax.jit(jax.grad(lambda u: log_density(u).sum()))(noise))
+    np.testing.assert_allclose(truth.pull(noise, slopes), -v, atol=1e-9)
+    found = Shear.fit(noise, slopes, 2)
+    before, after = (
+        np.var(jax.jit(sheared)(x, v) - log_normal(v))
+        for x in (Shear.none(32, 2), found)
+    )
+    assert after < before / 50

@@ -246,3 +246,32 @@ def test_a_frozen_map_knows_how_near_it_is_to_that_of_q(sd, close):
         noise = np.random.default_rng(4).normal(size=(50, view.whole().size))
         own, other = (x.whole().evaluate(noise).log_density for x in (view, frozen))
     assert (misfit < 1) == close == (np.abs(own - other).max() < 1)
+
+
+def fenced_walk(y):
+    step = scale()
+    x = numpyro.sample("x", dist.Uniform(-1.6, 2).expand([len(y)]))
+    numpyro.factor("walk", dist.Normal(0, step).log_prob(jnp.diff(x)).sum())
+    numpyro.sample("y", dist.Normal(x, 0.5), obs=y)
+
+
+@pytest.mark.slow
+def test_a_walk_between_bounds_has_the_posterior_of_rejection_sampling():
+    rng, n = np.random.default_rng(5), 80
+    y = 1.4 * np.sin(np.arange(n) / 9) + 0.5 * rng.normal(size=n)
+    steps, scales = np.diff(np.eye(n), axis=0), np.linspace(0.05, 0.8, 100)
+    logs, draws = [], []
+    for s in scales:
+        lower = np.linalg.cholesky(steps.T @ steps / s**2 + 4 * np.eye(n))
+        white = np.linalg.solve(lower, 4 * y)
+        logs += [white @ white / 2 - np.log(np.diag(lower)).sum() - (n - 1) * np.log(s)]
+        draws += [np.linalg.solve(lower.T, (white + rng.normal(size=(2000, n))).T).T]
+    inside = np.all((np.array(draws) > -1.6) & (np.array(draws) < 2), axis=2)
+    weights = special.softmax(logs - scales**2 / 2)[:, None] * inside / 2000
+    assert 0.05 < weights.sum() < 0.7
+    weights, draws = weights.ravel() / weights.sum(), np.concatenate(draws)
+    fit, mean = fitted(fenced_walk, y), weights @ draws
+    assert fit.diagnostics.verdict == "good" and in_field(fit.plan) == {"x"}
+    found = fit.sample(jax.random.key(1), 4000)["x"]
+    assert_matches(found, mean, np.sqrt(weights @ (draws - mean) ** 2))
+    assert found.min() > -1.6

@@ -7,7 +7,7 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from cvi.blocks.joint import Joint
-from cvi.correct.error import Report
+from cvi.correct.error import CHUNK, Report
 from cvi.correct.space import Draws
 from cvi.devices.arrays import AnyArray
 from cvi.graph.supports import unwrapped
@@ -52,10 +52,10 @@ def stratified(values: Draws, weights: np.ndarray) -> np.ndarray:
     """The draws that count, by how extreme they are, so that resampling keeps tails."""
     (rows,) = np.nonzero(weights > 1e-8 * weights.max())
     weights, extremes = weights[rows] / weights[rows].sum(), np.zeros(len(rows))
-    for x in values.values():
+    flat = (x.reshape(len(x), -1) for x in values.values())
+    for x in (y for z in flat for y in np.array_split(z, z.size // CHUNK + 1, axis=1)):
         with np.errstate(all="ignore"):
-            x = x[rows].reshape(len(rows), -1)
-            squares = (x - weights @ x) ** 2
+            squares = (x[rows] - weights @ x[rows]) ** 2
             scores = np.nan_to_num(squares / (weights @ squares))
         extremes = np.maximum(extremes, scores.max(axis=1, initial=0))
     return rows[np.argsort(extremes, kind="stable")]
