@@ -68,6 +68,19 @@ def make_feed(
     choices: Choices,
     rng: np.random.Generator,
 ) -> Feed:
+    """Later steps may bring other data, and no correction will restore a fence."""
+    feed = feed_for(model, arguments, choices._replace(measures=False), rng)
+    if (field := feed.plan.joint.field) and field.fenced:
+        return make_feed(model, arguments, choices._replace(bundles=False), rng)
+    return feed
+
+
+def feed_for(
+    model: ModelFunction,
+    arguments: Arguments,
+    choices: Choices,
+    rng: np.random.Generator,
+) -> Feed:
     plates, whole = read_subsampling(model, *arguments)
     if whole:
         route = choose_route(model, arguments, screen(recall(whole)), plates, choices)

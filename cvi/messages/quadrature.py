@@ -143,9 +143,10 @@ class Likelihood:
         """The factor by which θ scales the pseudo-observations, if it does."""
         if self.precision is None:
             return None
-        return jnp.exp(
-            jnp.log(self.model.evaluate(self.precision, data, values)).mean()
-        )
+        size = jnp.abs(self.model.evaluate(self.precision, data, values))
+        counted = (size > 0) & (size < jnp.inf)  # A masked row may hold anything.
+        logs = jnp.log(jnp.where(counted, size, 1))
+        return jnp.exp(logs.sum() / jnp.maximum(counted.sum(), 1))
 
     def weights(self, data: Data, values: Values) -> Array:
         """How much each predictor counts, by its rows' masks and scales."""

@@ -44,6 +44,7 @@ class Choices(NamedTuple):
     states: bool = True  # Whether it may hold the states of recurrences.
     bundles: bool = True  # Whether its terms may have several predictors.
     widths: tuple[tuple[Hashable, int], ...] = ()  # Of its sparse products' rows.
+    measures: bool = True  # Whether the data will stay, so that those may be measured.
     wide: bool = False  # Whether to take the widest, rather than the safest.
     conditional: bool = True  # Whether it may be conditional on family blocks.
 
@@ -164,7 +165,7 @@ class Plan:
     def sparse_products(self, data: Data) -> tuple[tuple[Hashable, int], ...]:
         """The widths of those in the field. On a mesh no process has all the rows."""
         field = self.joint.field
-        if not field or any(map(is_sharded, data)):
+        if not (field and self.choices.measures) or any(map(is_sharded, data)):
             return ()
         nodes = [factor.terms["residual"] for factor in field.gaussian]
         nodes += [likelihood.factor.log_prob for likelihood in field.likelihoods]

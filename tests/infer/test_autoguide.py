@@ -124,3 +124,32 @@ def test_a_hierarchy_in_a_funnel_takes_the_plan_of_cvi():
     draws = guide.sample_posterior(KEY, result.params, sample_shape=(4000,))
     assert draws["v"].std() == pytest.approx(3, rel=0.05)
     assert result.losses[-1] == pytest.approx(0, abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [None, 100])
+def test_bounds_hold_without_a_correction(batch):
+    centres = np.linspace(-0.1, 0.9, 20)
+
+    def model(y):
+        b = numpyro.sample("b", dist.Uniform(0, 1).expand([20]).to_event(1))
+        with numpyro.plate("row", 400, subsample_size=batch) as rows:
+            numpyro.sample("y", dist.Normal(b, 1).to_event(1), obs=y[rows])
+
+    guide, svi = make(model)
+    result = svi.run(KEY, 300, jnp.tile(centres, (400, 1)), progress_bar=False)
+    draws = guide.sample_posterior(KEY, result.params, sample_shape=(1000,))["b"]
+    truth = stats.truncnorm(-centres * 20, (1 - centres) * 20, centres, 1 / 20)
+    assert np.abs((draws.mean(0) - truth.mean()) / truth.std()).max() < 0.4
+
+
+@pytest.mark.slow
+def test_a_later_design_may_be_fuller_than_the_first(x64):
+    def model(x, y):
+        b = numpyro.sample("b", dist.Normal().expand([60]).to_event(1))
+        numpyro.sample("y", dist.Normal(x @ b, 1), obs=y)
+
+    (_, svi), y = make(model), np.ones(60)
+    state, later = svi.init(KEY, np.eye(60), y), np.eye(60) + np.eye(60, k=7)
+    evidence = stats.multivariate_normal(cov=np.eye(60) + later @ later.T).logpdf(y)
+    assert svi.update(state, later, y)[1] == pytest.approx(-evidence)

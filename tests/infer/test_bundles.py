@@ -275,3 +275,16 @@ def test_a_walk_between_bounds_has_the_posterior_of_rejection_sampling():
     found = fit.sample(jax.random.key(1), 4000)["x"]
     assert_matches(found, mean, np.sqrt(weights @ (draws - mean) ** 2))
     assert found.min() > -1.6
+
+
+@pytest.mark.slow
+def test_masked_squares_around_a_curve_keep_their_field():
+    seen = np.arange(len(GROUP)) % 5 > 0
+
+    def model(y):
+        sd = numpyro.sample("sd", dist.HalfNormal())
+        squares = seen * (y - jnp.exp(normal("u", GROUPS))[GROUP]) ** 2
+        numpyro.factor("y", -squares.sum() / sd**2 / 2 - seen.sum() * jnp.log(sd))
+
+    fit = fitted(model, 2 + X[:, 0] / 5)
+    assert in_field(fit.plan) == {"u"} and fit.diagnostics.verdict == "good"

@@ -168,3 +168,17 @@ def test_spellings_agree_on_counts_with_a_learned_scale(name, tmp_path):
     draws = series_of(first)
     assert_draws_match(series_of(second), draws.mean(0), draws.std(0))
     second.save(tmp_path / "fit.npz")
+
+
+@pytest.mark.slow
+def test_scales_follow_a_reshape_in_column_order():
+    weights = np.linspace(0.2, 3, N)
+
+    def model(y):
+        scale = numpyro.sample("scale", dist.LogNormal(0, 0.01))
+        x = normal("z", 6, 10).ravel(order="F") * (scale * weights)
+        numpyro.sample("y", dist.Normal(numpyro.deterministic("series", x), 1), obs=y)
+
+    fit, share = fitted(model, Y / 10), weights**2 / (1 + weights**2)
+    assert fit.diagnostics.verdict == "good"
+    assert_draws_match(series_of(fit), share * Y / 10, np.sqrt(share))

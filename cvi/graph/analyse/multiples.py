@@ -77,6 +77,8 @@ def is_in_place(node: Node, site: Node) -> bool:
     equation = node.equation
     if not (equation and equation.name in IN_PLACE and node.size == site.size):
         return False
+    if equation.name == "reshape" and equation.params["dimensions"]:  # It transposes.
+        return False
     return all(
         is_in_place(x, site) for x in equation.inputs if x.unknowns >= site.unknowns
     )
