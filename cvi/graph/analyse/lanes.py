@@ -63,6 +63,8 @@ class Lanes:
 
     def read(self, node: Node, picks: Picks) -> Node:
         """What each lane reads of a node, as an array of (lanes, the other axes)."""
+        if not node.size:
+            raise Entangled
         long = {axis: picks[axis] for axis in sorted(picks) if node.shape[axis] > 1}
         if len(long) < len(picks):
             shape = (self.count, *others(node, picks))
@@ -205,7 +207,12 @@ class Lanes:
             places = [0, *(1 + rest.index(axis) for axis in whole)]
             return jax.lax.broadcast_in_dim(x, shape, places)
 
-        return derive(arrange, self.read(source, moved))
+        found = derive(arrange, self.read(source, moved))
+        if equation.params.get("mode") != jax.lax.GatherScatterMode.FILL_OR_DROP:
+            return found
+        inside = self.take(derive(partial(origins, equation, 0), *indices), picks)
+        fill = equation.params["fill_value"]
+        return derive(lambda at, x: jnp.where(at < 0, fill, x), inside, found)
 
 
 def addends(node: Node, sign: int, whole: Callable[[Node], bool]) -> Iterator[Addend]:
@@ -250,7 +257,10 @@ def aligned(node: Node, operand: int, axes: Sequence[int] | Picks) -> dict[int, 
 
 
 def origins(equation: Equation, axis: int, *indices: Array) -> Array:
-    """For each element of a movement's result, its position along an operand's axis."""
-    source = equation.inputs[0]
-    positions = jax.lax.broadcasted_iota(source.aval.dtype, source.shape, axis)
-    return jnp.nan_to_num(bind(equation.source, positions, *indices)[0]).astype(int)
+    """For each element of a movement's result, its position along an operand's axis.
+
+    It is −1 for one that is filled in.
+    """
+    positions = jax.lax.broadcasted_iota(int, equation.inputs[0].shape, axis)
+    params = equation.params | ({"fill_value": -1} if equation.name == "gather" else {})
+    return bind(equation.source.replace(params=params), positions, *indices)[0]

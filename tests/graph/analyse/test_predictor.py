@@ -164,11 +164,21 @@ RESTATED = {
         (1, 4),
     ),
     "table of predictors": (lambda f, s: jnp.sin(f)[(f > 0).astype(int)], None, (1, 4)),
+    "filled in": (
+        lambda f, s: jnp.take(jnp.exp(f), 2 * COUNTS, fill_value=0.5),
+        None,
+        (4,),
+    ),
+    "indexed sign": (lambda f, s: jnp.where((f > 0)[COUNTS], s, REALS), None, (4,)),
     "shifted": (lambda f, s: f * jnp.pad(f, [(1, 0)])[:-1], None, (4, 2)),
 }
 NONE = {
     "wide softmax": (lambda f, s: special.logsumexp(jnp.tile(f, 4)), None),
     "long cumsum": (lambda f, s: jnp.cumsum(jnp.exp(jnp.tile(f, 4))), None),
+    "empty": (
+        lambda f, s: jnp.exp(f[:, None] * X[:, :0]).sum(1)[BITS] + jnp.tile(f, 4).max(),
+        None,
+    ),
     "absent": (lambda f, s: dist.Normal(s), REALS),
 }
 
