@@ -129,10 +129,11 @@ def test_a_hierarchy_in_a_funnel_takes_the_plan_of_cvi():
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", [None, 100])
 def test_bounds_hold_without_a_correction(batch):
-    centres = np.linspace(-0.1, 0.9, 20)
+    centres = np.linspace(-0.1, 0.9, 60)
 
     def model(y):
-        b = numpyro.sample("b", dist.Uniform(0, 1).expand([20]).to_event(1))
+        b = numpyro.sample("b", dist.Uniform(0, 1).expand([60]).to_event(1))
+        numpyro.factor("faint ties", -1e-3 * jnp.sum(jnp.diff(b) ** 2))
         with numpyro.plate("row", 400, subsample_size=batch) as rows:
             numpyro.sample("y", dist.Normal(b, 1).to_event(1), obs=y[rows])
 
