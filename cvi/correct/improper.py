@@ -3,7 +3,7 @@
 import numpy as np
 from numpyro.distributions import ImproperUniform
 
-from cvi.correct.joint.maps import View
+from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import heights
 from cvi.plan.choose import Plan
 

@@ -10,9 +10,9 @@ from cvi.blocks.conditional import FIELD
 from cvi.correct import modes
 from cvi.correct.correction import Corrector
 from cvi.correct.error import Report, Undefined, entry
-from cvi.correct.joint.maps import View
 from cvi.correct.joint.outcome import Outcome
 from cvi.correct.joint.profile import Profile
+from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import is_large
 from cvi.correct.space import Draws
 from cvi.correct.undefined import NEGLIGIBLE

@@ -26,7 +26,8 @@ from cvi.correct.apart import (
 )
 from cvi.correct.error import Report
 from cvi.correct.examine import examine
-from cvi.correct.joint.maps import MAX_BATCH, Maps, View
+from cvi.correct.joint.maps import Maps
+from cvi.correct.joint.view import MAX_BATCH, View
 from cvi.correct.joint.whole import first_calls
 from cvi.correct.verdict import Course, Modes
 from cvi.devices.compile import CHEAP, jit, jit_for_small_arrays, precompile

@@ -16,8 +16,8 @@ from cvi.correct.error import Report
 from cvi.correct.examine import examine, locate
 from cvi.correct.improper import find_improper
 from cvi.correct.joint.collapsed import with_field_draws
-from cvi.correct.joint.maps import View
 from cvi.correct.joint.outcome import Outcome, as_draws
+from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import (
     correct_joint,
     is_closed,

@@ -8,7 +8,7 @@ import numpy as np
 
 from cvi.blocks.block import Q
 from cvi.blocks.conditional import FIELD
-from cvi.correct.joint.maps import View
+from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import first_calls
 from cvi.devices.compile import CHEAP, precompile
 from cvi.engine.passes import BatchSearch

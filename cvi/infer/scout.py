@@ -8,7 +8,7 @@ import numpy as np
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import Joint
 from cvi.blocks.priors import Frame
-from cvi.correct.joint.maps import View
+from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import first_space, heights, is_large
 from cvi.engine.search import CLEARLY_WORSE, Search
 from cvi.plan.choose import Plan

@@ -22,6 +22,8 @@ from cvi.plan.joint import describe_joint, joint_blocks, make_joint
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
 
 MAX_PART = 64  # Latents in a part. More are better in a field than in a dense Gaussian.
+# The latents of a plain field. Apart, more would take minutes, and whole only seconds.
+MAX_APART = 5000
 DRAWS = 6  # Of a part's step, at least. Overhead is no reason for more, in a stride.
 
 Index = tuple[int, ...]  # Of a part: its position in each split.
@@ -140,7 +142,9 @@ def parts_given(model: Model, tables: tuple[Grouping, ...]) -> Parts | None:
 
 
 def is_closed(model: Model, names: tuple[str, ...]) -> bool:
-    """Whether a connected set is a conjugate latent, or a log-concave field alone."""
+    """Whether a connected set is a conjugate latent, or a field best left whole."""
     if len(linear_among(model, names)) == len(names):
-        return (field := as_field(model, names)) is not None and is_concave(field)
+        if not (field := as_field(model, names)):
+            return False
+        return is_concave(field) or (field.plain and field.packing.size > MAX_APART)
     return len(names) == 1 and wants_blocks(model, names)

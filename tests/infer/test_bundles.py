@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import cvi
 from cvi.blocks.gaussian import Gaussian
-from cvi.correct.joint.maps import View
+from cvi.correct.joint.view import View
 from cvi.devices.scope import working
 from cvi.graph.read.reader import read
 from cvi.infer.program import prepare

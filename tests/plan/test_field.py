@@ -107,6 +107,14 @@ def test_a_student_prior_is_never_taken_for_a_gaussian(size, method):
     assert as_a_whole(model, X).factors[0].method == method
 
 
+def test_very_many_robust_groups_stay_one_field():
+    def model(y):
+        u = numpyro.sample("u", dist.Normal().expand(y.shape))
+        numpyro.sample("y", dist.StudentT(3, u), obs=y)
+
+    assert list(field(cvi.explain(model, np.zeros(10_000)))) == ["u"]
+
+
 def test_one_side_of_a_product_is_outer():
     def model(y):
         loading = numpyro.sample("loading", dist.Normal())

@@ -11,9 +11,9 @@ from cvi.correct.axes import sd_errors
 from cvi.correct.correction import Corrector
 from cvi.correct.error import Report, Worst, entry, moment_gap
 from cvi.correct.joint.frozen import Frozen
-from cvi.correct.joint.maps import View
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, layout, stratified
 from cvi.correct.joint.probe import Probe, Tilt
+from cvi.correct.joint.view import View
 from cvi.correct.space import Points, Space, join_draws
 from cvi.correct.weights import Sample
 from cvi.posterior.interpolated import Interpolated

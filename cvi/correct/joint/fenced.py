@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from cvi.correct.correction import AIM, DRAWS_PER_EFFECTIVE, Corrector
-from cvi.correct.joint.maps import MAX_BATCH, View
 from cvi.correct.joint.outcome import Outcome, as_draws
+from cvi.correct.joint.view import MAX_BATCH, View
 from cvi.correct.kernels import COUNT, Kernels
 from cvi.correct.space import Points, Space, join_draws, log_normal
 from cvi.correct.weights import MAX_HALO, Sample, draw

@@ -9,8 +9,8 @@ from cvi.correct.correction import AIM, MAX_STORED, Corrector
 from cvi.correct.error import DISTINCT, ENOUGH_ESS, Report
 from cvi.correct.joint.collapsed import correct_collapsed, on_grid
 from cvi.correct.joint.fenced import is_fenced_in, weigh_fenced
-from cvi.correct.joint.maps import GRADIENT, View
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, has_closed_form
+from cvi.correct.joint.view import GRADIENT, View
 from cvi.correct.moves import unvisited
 from cvi.correct.space import Space
 from cvi.correct.weights import Sample
