@@ -18,7 +18,7 @@ def literal(node: Node | NodeValue) -> float | None:
     """The number that fills a node, if the model's code states it."""
     if not isinstance(node, Node):
         stated = not isinstance(node, jax.core.Tracer) and np.ndim(node) == 0
-        return float(node) if stated else None
+        return float(node) if stated and np.isrealobj(node) else None
     if node.equation and node.equation.name in RESHAPES:
         value = literal(node.equation.inputs[0])
         return None if value is None else float(np.array(value).astype(node.aval.dtype))

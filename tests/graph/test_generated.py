@@ -103,7 +103,9 @@ def test_models_with_extreme_nodes_or_odd_supports_are_sound(seed):
 
 
 @pytest.mark.slow
-def test_numpy_and_xla_agree(x64):
+def test_numpy_and_xla_agree(x64, monkeypatch):
+    # `do` marks sites with its address, so two branches match only if that is reused.
+    monkeypatch.setattr("numpyro.handlers.id", lambda _: 0, raising=False)
     close = partial(np.testing.assert_allclose, atol=1e-10)
     legal = [x for x in map(generate, range(8)) if compare(x, []).kind != ILLEGAL]
     assert legal
