@@ -77,6 +77,9 @@ def joint_blocks(joint: Joint) -> tuple[Block, ...]:
     blocks += [outer_member(joint, block) for block in joint.members]
     if size := joint.dense.size:
         work, width = joint.cost
+        likelihoods = joint.field.likelihoods if joint.field else ()
+        if not joint.plain and any(x.parametric for x in likelihoods):
+            work += joint.quadrature  # Each draw then takes its own.
         wanted = max(8 + 8 * size, FREE_WORK / work)
         draws = min(MAX_DRAWS, wanted, STEP_WORK / work)
         frames = max(
