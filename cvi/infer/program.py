@@ -18,9 +18,9 @@ from cvi.graph.model import Model, per_model
 from cvi.graph.read.reader import Reading
 from cvi.plan.choose import Choices, Plan, make_plan
 
-# A search over θ takes some dozens of steps, and its step is long to compile. Without
-# the optimiser that takes half the time, and each step under twice as long.
-SELDOM = 0.02
+# A plain field's search takes some dozens of steps, each of which is long to compile.
+# Without the optimiser that takes half the time, and a step a few times as long.
+SELDOM = 0.1
 
 # The library's one cache. Whatever is planned or compiled for a model is in that
 # model's memo, and goes with it. A few suffice to compare models, or to cross-validate.
@@ -52,9 +52,8 @@ def program_for(model: Model, choices: Choices) -> Program:
     plan = make_plan(model, choices)
     params = [ParamBlock(model, plan.blocks)] if model.params else []
     engine = Engine.on_all_rows([*params, *plan.blocks])
-    work = max(plan.work, plan.joint.work) * (
-        1 if plan.factorised or not plan.joint.field else SELDOM
-    )
+    seldom = plan.joint.field and plan.joint.plain and not plan.factorised
+    work = max(plan.work, plan.joint.work) * (SELDOM if seldom else 1)
     return Program(plan, engine, engine.compile(work), Maps(plan.joint))
 
 
