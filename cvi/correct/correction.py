@@ -29,8 +29,7 @@ FIRST_DRAWS, FEWEST_DRAWS = 4096, 64
 BUDGET = 2e11  # For the default aim, and in proportion for a higher one.
 DRAWS_PER_EFFECTIVE = 24  # The most that weights may take, which moves need as well.
 FEWEST_GRADIENTS = 6000  # With fewer, chains cannot give the verdict what it needs.
-# A costly model may take as many as thousands of latents need, up to so many budgets.
-USUAL_GRADIENTS, MOST_BUDGETS = 40_000, 30
+USUAL_GRADIENTS = 40_000  # Chains that have begun may take what many latents need.
 MAX_STORED = 20_000_000  # The numbers in all weighted draws: 160 MB.
 USABLE_ESS = 50  # With fewer effective draws, q itself is the better guess.
 
@@ -136,13 +135,11 @@ class Corrector:
 
     def for_chains(self, work: float) -> float:
         """Their budget, which grows with a gradient's work, as that of NUTS would."""
-        return self.budget * np.clip(USUAL_GRADIENTS * work / BUDGET, 1, MOST_BUDGETS)
+        return self.budget * max(USUAL_GRADIENTS * work / BUDGET, 1)
 
     def can_move(self, size: int, work: float) -> bool:
         """Whether chains fit in memory and the budget, if a gradient takes `work`."""
-        return capacity(
-            size
-        ) >= 2 * DISTINCT and FEWEST_GRADIENTS * work < self.for_chains(work)
+        return capacity(size) >= 2 * DISTINCT and FEWEST_GRADIENTS * work < self.budget
 
     def move(
         self, space: Space, sample: Sample, report: Report
