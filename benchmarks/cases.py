@@ -19,7 +19,7 @@ Data = dict[str, Any]
 # What one NUTS chain of 1,000 + 1,000 needed at scale 1; `chain` had still not mixed.
 NUTS_GRADIENTS = {"logistic": 55_182, "glmm": 118_737, "chain": 1_943_308}
 NUTS_GRADIENTS |= {"crossed": 91_186, "spatial": 127_939}
-NUTS_GRADIENTS |= {"items": 70_955, "genes": 70_222}
+NUTS_GRADIENTS |= {"items": 70_955, "genes": 70_222, "regimes": 15_655}
 LARGE_DRAWS = 200
 JITTER = 1e-6
 

@@ -65,6 +65,7 @@ def race_mixture() -> None:
     found = np.asarray(fit.marginal("z").logits).argmax(-1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"whole fit {cold:.1f} s, {fit.num_steps} sweeps, peak memory {peak:.2f} GB")
+    print(fit.diagnostics)
     print(f"adjusted Rand index {adjusted_rand_score(labels, found):.4f}")
 
     advance, climb = sweeper(mixture.gaussian_mixture, (x, 10), {})

@@ -1,5 +1,9 @@
 """Conjugate-computation variational inference for NumPyro."""
 
+# ArviZ 1 leaves NumPyro to load lazily. If a submodule is imported first, it then
+# loads twice, and `numpyro.factor` fails.
+import numpyro  # noqa: F401
+
 from cvi import families
 from cvi.infer.autoguide import AutoCVI
 from cvi.infer.cvi import CVI, explain

@@ -28,3 +28,13 @@ def lda(
         with plate("positions", words.shape[1], dim=-1):
             z = sample("z", dist.Categorical(theta))
             sample("words", dist.Categorical(phi[z]), obs=words[rows])
+
+
+def bag_of_words(counts: Array, num_topics: int, batch: int | None = None) -> None:
+    """`lda.bag_of_words`."""
+    with plate("topics", num_topics):
+        phi = sample("phi", dist.Dirichlet(jnp.full(counts.shape[1], WORD_PRIOR)))
+    with plate("documents", len(counts), batch) as rows:
+        theta = sample("theta", dist.Dirichlet(jnp.full(num_topics, TOPIC_PRIOR)))
+        seen, probs = counts[rows], jnp.matmul(theta, phi)
+        sample("counts", dist.Multinomial(seen.sum(1), probs), obs=seen)

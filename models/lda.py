@@ -21,6 +21,20 @@ def lda(words: np.ndarray, num_topics: int, num_words: int) -> None:
             sample("words", dist.Categorical(phi[z]), obs=words)
 
 
+def bag_of_words(counts: np.ndarray, num_topics: int) -> None:
+    """The same model with its labels summed out; `counts` is documents by words."""
+    with plate("topics", num_topics):
+        phi = sample("phi", dist.Dirichlet(jnp.full(counts.shape[1], WORD_PRIOR)))
+    with plate("documents", len(counts)):
+        theta = sample("theta", dist.Dirichlet(jnp.full(num_topics, TOPIC_PRIOR)))
+        probs = jnp.matmul(theta, phi)
+        sample("counts", dist.Multinomial(counts.sum(1), probs), obs=counts)
+
+
+def count_words(words: np.ndarray, num_words: int) -> np.ndarray:
+    return np.stack([np.bincount(row, minlength=num_words) for row in words])
+
+
 def simulate_documents(
     documents: int, length: int, num_topics: int, num_words: int, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -65,3 +65,19 @@ def change_point(counts: np.ndarray) -> None:
     rate = jnp.where(jnp.arange(len(counts)) < change, early, late)
     with plate("time", len(counts)):
         sample("counts", dist.Poisson(rate), obs=counts)
+
+
+def diagonal_mixture(x: np.ndarray, num_components: int, labels: bool = True) -> None:
+    """With explicit labels, or as a `MixtureSameFamily`."""
+    weights = sample("weights", dist.Dirichlet(jnp.ones(num_components)))
+    with plate("components", num_components):
+        mu = sample("mu", dist.Normal(0, 10).expand(x.shape[1:]).to_event(1))
+        sigma = sample("sigma", dist.HalfNormal(2).expand(x.shape[1:]).to_event(1))
+    with plate("points", len(x)):
+        if labels:
+            z = sample("z", dist.Categorical(weights))
+            fn = dist.Normal(jnp.asarray(mu)[z], jnp.asarray(sigma)[z]).to_event(1)
+        else:
+            components = dist.Normal(mu, sigma).to_event(1)
+            fn = dist.MixtureSameFamily(dist.Categorical(weights), components)
+        sample("x", fn, obs=x)

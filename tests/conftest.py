@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -38,6 +39,13 @@ def pytest_configure(config):
         if option.upper() not in os.environ:
             os.environ[option.upper()] = str(value)  # For subprocesses.
             jax.config.update(option, value)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart():
+    """The day's first import of ArviZ 0 writes a file, for which workers would race."""
+    importlib.import_module("numpyro")  # First, as in `cvi/__init__.py`.
+    importlib.import_module("arviz")
 
 
 def pytest_collection_finish():

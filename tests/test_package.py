@@ -27,3 +27,9 @@ def test_the_wheel_holds_only_the_typed_package(tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"cvi"}
     assert "cvi/py.typed" in names
+
+
+@pytest.mark.slow
+def test_numpyro_loads_once_when_arviz_is_imported_first():
+    script = "import arviz, cvi, numpyro; numpyro.factor('tilt', 1.0)"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

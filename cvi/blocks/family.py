@@ -5,7 +5,7 @@ in η instead, as for draws and quadrature nodes, the inverse Fisher matrix conv
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,12 +51,14 @@ class FamilyBlock(Block):
     blocks: Mapping[str, str]  # The name of each latent's block.
     starter: Starter
     noisy: bool  # Whether any block of the plan is stochastic.
+    hidden: bool = field(default=False, kw_only=True)  # A label that no site holds.
+    rough: bool = field(default=False, kw_only=True)  # See `tolerance`.
 
     creeps = True  # Whether it is in a mean field, which momentum speeds up.
 
     @property
     def sites(self) -> tuple[str, ...]:
-        return tuple(self.free) or (self.latent,)
+        return () if self.hidden else tuple(self.free) or (self.latent,)
 
     @cached_property
     def conjugate(self) -> bool:
@@ -65,6 +67,11 @@ class FamilyBlock(Block):
     @cached_property
     def sampled(self) -> bool:
         return any(self.latent in term.sampled for term in self.terms)
+
+    @property
+    def bound(self) -> bool:
+        """Whether its messages hold responsibilities, which move with it."""
+        return any(term.bound for term in self.terms)
 
     @property
     def guarded(self) -> bool:
@@ -77,7 +84,10 @@ class FamilyBlock(Block):
 
     @property
     def tolerance(self) -> float:
+        """A large topic model creeps on for long, inside its posterior's spread."""
         size = np.prod(self.form.eta_shape).item()
+        if self.rough:
+            return 0.01 + 0.002 * size
         return 0.01 + 0.002 * size if self.noisy else 1e-6 + 1e-8 * size
 
     def start(
@@ -287,4 +297,5 @@ def draw_pairs(form: Form, key: Array, eta: Array, pairs: int) -> Array:
 def totals(
     terms: Sequence[Expected], inputs: Inputs, values: Values, parameters: Parameters
 ) -> Array:
-    return jnp.stack([term(inputs.data, values, parameters) for term in terms])
+    data, layout = inputs
+    return jnp.stack([term(data, values, parameters, layout) for term in terms])

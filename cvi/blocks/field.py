@@ -65,9 +65,12 @@ class FieldBlock(Block):
 
         Where a likelihood may have several modes, every other start is the prior.
         """
-        spread = 2.0 if not self.joint.outer.size else 0.0 if self.field.plain else 1.0
-        spread *= attempt > 0
         fragile = not all(x.predictor.log_concave for x in self.field.likelihoods)
+        # Zero is a saddle of a product or a square, which no step would leave.
+        spread = (
+            float(fragile or not self.field.plain) if self.joint.outer.size else 2.0
+        )
+        spread *= attempt > 0
         weight = FAINT if fragile and attempt % 2 else 1.0
         return [
             x.isotropic(

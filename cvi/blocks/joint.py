@@ -1,5 +1,6 @@
 """Continuous latents with every dependence kept: q(θ, x) = q(θ) q(x | θ)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cvi.blocks.angles import turned
 from cvi.blocks.block import PARAMS, Draw, Inputs, Q
 from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.family import FamilyBlock, draw_pairs
@@ -61,6 +63,12 @@ class Joint:
     def labels(self) -> dict[str, FamilyBlock]:
         """The discrete members, by latent."""
         return {block.latent: block for block in self.members if block.form.discrete}
+
+    @property
+    def states(self) -> int:
+        """Of those jointly."""
+        forms = (block.form for block in self.labels.values())
+        return math.prod(x.num_points ** math.prod(x.shape) for x in forms)
 
     @cached_property
     def drawn(self) -> tuple[Factor, ...]:
@@ -169,6 +177,7 @@ class Joint:
                 free[name] = mean + jnp.sqrt(variance) * free[name]
                 straightening += jnp.log(variance).sum() / 2
             values[name], change = self.model.transform(name, free, inputs.data, values)
+            values[name] = turned(inputs.layout, name, values[name])
             log_jacobian += change
         return Placed(free, values, straightening, log_jacobian + straightening)
 

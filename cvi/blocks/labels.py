@@ -12,6 +12,7 @@ from cvi.messages.beliefs import Belief, Form
 # The share of draws that take every joint state alike. Coupled labels can have a mode
 # several changes away from q's, which no stray of one label at a time would find.
 EVEN = 0.5
+VISITS = 16  # The least draws for each joint state; such a mode is missed 1 in 3,000.
 
 
 def probabilities(form: Form, eta: Array) -> Array:

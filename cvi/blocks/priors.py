@@ -11,7 +11,7 @@ from cvi.blocks.hierarchy import LOCATION_SCALE, ROUGH_MOMENTS
 from cvi.graph.host import compute
 from cvi.graph.model import Data, Model
 from cvi.graph.packing import Packing
-from cvi.graph.supports import unwrapped
+from cvi.graph.supports import fits, unwrapped
 
 Stray = Callable[[np.ndarray], np.ndarray]  # From a prior's scale to an offset.
 
@@ -48,7 +48,7 @@ def prior_frame(
         terms, support = model.factors[name].terms, unwrapped(latent.support)
         logged = ROUGH_MOMENTS.get(model.factors[name].kind) is LOCATION_SCALE
         real = type(support) is type(constraints.real)
-        if name in parts and real and "peaks" in terms:
+        if name in parts and "peaks" in terms and latent.free_shape == latent.shape:
             for peak in np.moveaxis(compute([terms["peaks"]], known)[0], -1, 0):
                 peaks.append(np.zeros(outer.size))
                 peaks[-1][places[name]] = peak
@@ -69,12 +69,3 @@ def prior_frame(
             parts[name][2] = bool(terms["loc"].unknowns)
     rows = np.reshape(peaks, (len(peaks), outer.size))
     return Frame(frame[0], frame[1], rows, frame[2] > 0)
-
-
-def fits(arrays: list[np.ndarray], shape: tuple[int, ...]) -> bool:
-    """Whether they broadcast to a site's shape, which they need not in a scan."""
-    return all(
-        x.ndim <= len(shape)
-        and all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False))
-        for x in arrays
-    )

@@ -2,26 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from cvi import families
+from cvi.blocks.clusters import ascending, cluster, regrouped
 from cvi.devices.sharded import fetch
 from cvi.families.arrays import packed_identity
 from cvi.graph.analyse.selection import Selection
-from cvi.graph.model import Data
+from cvi.graph.model import Data, Factor
 from cvi.messages.beliefs import GAMMA_SIGNS, GAUSSIANS, Form
 from cvi.messages.expected import Expected
 
 # A Gaussian starts narrow, so that the next block reads it as a point and not as noise.
 FIRST_PRECISION = 100.0
 CONFIDENCE = 12.0  # The logit of a starting label: each other state has 6e-6.
-# For k-means, whose labels only start a fit: a subsample and a few rounds will do.
-MAX_POINTS, NUM_REFINEMENTS = 5000, 10
+AT_RANDOM = 3  # The start in each four whose labels ignore the data.
+# The components whose clusters are near enough to Gaussian to be regrouped unseen.
+BELLS = dist.Normal, dist.MultivariateNormal, dist.StudentT, dist.MultivariateStudentT
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,41 +58,50 @@ class Starter:
     def logits(self, data: Data, rng: np.random.Generator, attempt: int) -> np.ndarray:
         """Label each element by clustering what it explains, or else at random."""
         count, size = self.form.num_points, int(np.prod(self.form.shape))
-        if self.observations and attempt % 4 < 3 and size > count:
-            points = np.nan_to_num(
-                np.asarray(fetch(self.observations(data)), float), posinf=0, neginf=0
-            )
+        if self.measured and attempt % 4 != AT_RANDOM and size > count:
+            points = given = self.points(data)
             if attempt % 2:
                 points = points / np.maximum(points.std(0), 1e-300)
             labels = cluster(points, count, rng)
+            if attempt % 4 < 2 and self.measured[0].factor.kind in BELLS:
+                labels = regrouped(points, labels, count)
+            if attempt < 3:  # If the second ties, no component has a prior of its own.
+                labels = (ascending(given, labels, count) + attempt % 2) % count
         elif size <= count and not attempt:
             return np.zeros(self.form.eta_shape)
         else:
             labels = rng.integers(count, size=size)
+        return self.at(labels)
+
+    def at(self, labels: np.ndarray) -> np.ndarray:
+        """The η that starts from these labels."""
         coupled = any(not term.is_conjugate(self.latent) for term in self.terms)
-        logits = (1.0 if coupled else CONFIDENCE) * (
-            labels[:, None] == np.arange(count)
-        )
-        if type(self.form.family) is families.Bernoulli:
-            logits = logits[:, ::-1]
-        return (logits[:, :-1] - logits[:, -1:]).reshape(self.form.eta_shape)
+        chosen = labels[:, None] == np.arange(self.form.num_points)
+        return self.form.of_logits((1.0 if coupled else CONFIDENCE) * chosen)
 
     @cached_property
-    def observations(self) -> Callable[[Data], Array] | None:
-        """A function that lists the observed numbers that each element explains."""
+    def measured(self) -> tuple[Expected, Selection] | None:
+        """A term with observed numbers for each element."""
         for term in self.terms:
             for selection in term.summed:
                 direct = selection.node is term.model.latents[self.latent].node
-                if direct and selection.axes and is_measured(term):
-                    return jax.jit(
-                        lambda data, t=term, s=selection: by_element(t, s, data)
-                    )
+                if direct and selection.axes and is_measured(term.factor):
+                    return term, selection
         return None
 
+    @cached_property
+    def observations(self) -> Callable[[Data], Array]:
+        assert self.measured
+        return jax.jit(partial(by_element, *self.measured))
 
-def is_measured(term: Expected) -> bool:
+    def points(self, data: Data) -> np.ndarray:
+        """The observed numbers that each element explains."""
+        found = np.asarray(fetch(self.observations(data)), float)
+        return np.nan_to_num(found, posinf=0, neginf=0)
+
+
+def is_measured(factor: Factor) -> bool:
     """Whether a factor's value is data in which distances mean something."""
-    factor = term.factor
     nominal = factor.kind.__name__.startswith(("Categorical", "Unit"))
     return factor.observed and not factor.value.unknowns and not nominal
 
@@ -101,29 +113,3 @@ def by_element(term: Expected, selection: Selection, data: Data) -> Array:
     axes = [axis - len(factor.event_shape) for axis in selection.axes.values()]
     value = jnp.moveaxis(value, axes, range(len(axes)))
     return value.reshape(selection.node.size, -1)
-
-
-def cluster(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Label points by k-means, from greedy k-means++ seeds."""
-    points = points - points.mean(0)
-    some = points[rng.permutation(len(points))[:MAX_POINTS]]
-    centres = some[:1]
-    nearest = squared_distances(some, centres)[:, 0]
-    for _ in range(count - 1):
-        odds = nearest + 1e-300
-        candidates = some[rng.choice(len(some), 4 + count // 2, p=odds / odds.sum())]
-        trials = np.minimum(nearest[:, None], squared_distances(some, candidates))
-        best = trials.sum(0).argmin()
-        centres, nearest = np.vstack([centres, candidates[best]]), trials[:, best]
-    for _ in range(NUM_REFINEMENTS):
-        members = squared_distances(some, centres).argmin(1)[:, None] == np.arange(
-            count
-        )
-        sizes = members.sum(0)[:, None]
-        centres = np.where(sizes, members.T @ some / np.maximum(sizes, 1), centres)
-    return squared_distances(points, centres).argmin(1)
-
-
-def squared_distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    squares = np.sum(points**2, 1)[:, None] + np.sum(centres**2, 1)
-    return np.maximum(squares - 2 * points @ centres.T, 0)

@@ -127,6 +127,8 @@ def judge_parts(
     sentences = [f"The model is {parts.description}, each judged apart."]
     if methods["moves"] and methods["weights"]:
         sentences.append(f"{methods['moves']:,} of them needed Hamiltonian chains.")
+    if mixtures := sum(len(x.modes.shares) > 1 for x in found.values()):
+        sentences.append(f"{mixtures:,} of them have several modes, which are kept.")
     if len(failing) == parts.count:
         sentences.append("All of them fail.")
     elif failing:

@@ -2,12 +2,13 @@
 
 A q that is confidently wrong has flat weights on its own draws, so the proposal widens
 some members of q at random. Labels that are independent given the other latents are
-summed out exactly, which leaves the weights on far fewer dimensions.
+summed out exactly, which leaves the weights on far fewer dimensions. Where their
+rows are too many to read at every draw, a sketch of them is read instead.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,17 +21,28 @@ from jax.stages import Wrapped
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.family import FamilyBlock
+from cvi.blocks.relabel import responsibilities
 from cvi.correct.correction import MAX_STORED, Corrector
-from cvi.correct.error import ENOUGH_ESS, MAX_K, Report, Undefined, Worst, moment_gap
+from cvi.correct.error import (
+    ENOUGH_ESS,
+    MAX_BIAS,
+    MAX_K,
+    Report,
+    Undefined,
+    Worst,
+    moment_gap,
+)
+from cvi.correct.sketch import DRAWS, ROWS, Sketch, Sums
 from cvi.correct.space import join_draws
 from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.weights import Weights, shared_ess
 from cvi.devices.batching import batch_size, batched
-from cvi.devices.sharded import fetch
+from cvi.devices.sharded import fetch, is_sharded
 from cvi.families.host import draw_members
 from cvi.graph.analyse.cost import cost
+from cvi.graph.analyse.rowwise import Rowwise
 from cvi.graph.analyse.selection import find_selection
-from cvi.graph.model import Data, Model, Values, per_model
+from cvi.graph.model import Data, Factor, Model, Values, per_model
 from cvi.messages.expected import Expected, row_terms
 from cvi.plan.factorised import Factorised
 
@@ -38,6 +50,9 @@ TEMPERATURES = np.array([1.0, 1 / 4, 1e-2, 1e-4])  # The powers of q in the prop
 BUDGET = 1e10  # The work to spend on the draws.
 MOST_DRAWS, FEWEST_DRAWS = 4000, 500  # In one round.
 MAX_ROUNDS = 16  # Weights that need more are too uneven to trust.
+# The largest of many gaps is noise alone at the effective draws that the verdict asks
+# for. With so many times as many, that noise is half the limit.
+SURE = 4
 MAX_MEMBERS = 500  # Weights in more dimensions than this are never sound.
 RARE = 0.01  # The least variance of an indicator, so that rare states do not count.
 CUT = "The plan cuts dependences, so trust the means more than the sds."
@@ -53,34 +68,53 @@ class Weighed(NamedTuple):
 def assess(plan: Factorised, inputs: Inputs, q: Q, corrector: Corrector) -> Report:
     sites = tuple(site for b in plan.blocks for site in b.sites)
     test, rng = make_test(plan.model, plan), corrector.rng
-    if test.count < FEWEST_DRAWS or test.members > MAX_MEMBERS:
+    if test.members > MAX_MEMBERS:
+        return Report(sites, "test")
+    if test.affordable() < FEWEST_DRAWS and not any(map(is_sharded, inputs.data)):
+        test = test.sketching
+    if test.affordable() < FEWEST_DRAWS:
         return Report(sites, "test")
     tempered, probabilities = jax.device_get(test.prepare(q))
+    params, sketches = q.get(PARAMS, {}), {}
+    for block, sums in test.sketched.items():
+        r = responsibilities(block.form, q[block.name])
+        sketch = sketches[block.latent] = Sketch.of(sums, inputs.data, params, r, rng)
+        probabilities[block.latent] = r[sketch.watched]
+    more = sum(x.work(test.avals) for x in sketches.values())
+    if (affordable := test.affordable(more)) < FEWEST_DRAWS:
+        return Report(sites, "test")
+    count = min(FEWEST_DRAWS if sketches else MOST_DRAWS, affordable) // 100 * 100
     rounds = []
-    for _ in range(test.rounds):
-        new = {b.latent: test.propose(b, tempered[b.latent], rng) for b in test.drawn}
-        rounds.append(
-            (new, fetch(test.weigh(inputs.data, q.get(PARAMS, {}), tempered, new)))
-        )
-        corrector.watch("weights", test.count * test.cost[0])
+    while True:
+        new = {
+            b.latent: test.propose(b, tempered[b.latent], count, rng)
+            for b in test.drawn
+        }
+        found = fetch(test.weigh(count, inputs.data, params, tempered, new))
+        for name, sketch in sketches.items():
+            total, found.indicators[name] = sketch.total(sketch.sample, new)
+            found = found._replace(log_p=found.log_p + total)
+        rounds.append((new, found))
+        corrector.watch("weights", count * (test.cost[0] + more))
         draws, found = join_draws(rounds)
         truth = Weights(found.log_p - found.log_proposal)
         fitted = Weights(found.log_q - found.log_proposal)
         ess = max(truth.ess, shared_ess(truth, fitted))
-        # More draws help only where the weights are sound, but too few.
-        if ess > ENOUGH_ESS or not truth.pareto_k < MAX_K:
-            break
-    gap = max(
-        Worst(
-            probability_gap(
-                found.indicators[b.latent], truth.values, probabilities[b.latent]
-            ),
-            b.latent,
+        gaps = (
+            Worst(probability_gap(x, truth.values, probabilities[name]), name)
+            for name, x in found.indicators.items()
         )
-        if b.form.discrete
-        else moment_gap({b.latent: draws[b.latent]}, truth.values, fitted.values)
-        for b in plan.blocks
-    )
+        continuous = {n: x for n, x in draws.items() if n not in found.indicators}
+        gap = max(moment_gap(continuous, truth.values, fitted.values), Worst(0), *gaps)
+        # More draws help only where the weights are sound, but too few to be sure.
+        sure = ess > ENOUGH_ESS * (1 if gap.value < MAX_BIAS else SURE)
+        spent = len(rounds) >= min(MAX_ROUNDS, affordable // count)
+        if sure or spent or not truth.pareto_k < MAX_K:
+            break
+    # An error in the log weights moves no mean by more sds than its own sd.
+    offset, slack = sketching_error(list(sketches.values()), draws, truth, rng)
+    if not slack < MAX_BIAS:
+        return Report(sites, "test")
     share = fitted.values[~(found.log_p < np.inf)].sum()
     cut = sum(math.prod(block.form.batch_shape) for block in plan.blocks) > 1
     return Report(
@@ -89,12 +123,24 @@ def assess(plan: Factorised, inputs: Inputs, q: Q, corrector: Corrector) -> Repo
         Worst(ess, gap.where or sites[0]),
         truth.pareto_k,
         len(truth.values),
-        bias=gap,
+        bias=gap._replace(value=gap.value + slack),
         undefined=Undefined(share, {}) if share >= NEGLIGIBLE else None,
         remedy=CUT if cut else "",
-        log_evidence=truth.log_mean,
-        log_evidence_error=truth.log_mean_error,
+        log_evidence=truth.log_mean + offset,
+        log_evidence_error=float(np.hypot(truth.log_mean_error, slack)),
     )
+
+
+def sketching_error(
+    sketches: Sequence[Sketch], draws: Values, truth: Weights, rng: np.random.Generator
+) -> tuple[float, float]:
+    """The mean and the sd of what sketches lack, at the heaviest draw and some more."""
+    if not sketches:
+        return 0.0, 0.0
+    order = rng.choice(len(truth.values), DRAWS - 1, p=truth.values)
+    some = {name: x[[truth.values.argmax(), *order]] for name, x in draws.items()}
+    errors = np.sum([sketch.errors(some) for sketch in sketches], axis=0)
+    return float(errors.mean()), float(errors.std(ddof=1))
 
 
 def probability_gap(x: np.ndarray, truth: np.ndarray, fitted: np.ndarray) -> float:
@@ -109,10 +155,44 @@ class Test:
 
     plan: Factorised
     labels: Mapping[FamilyBlock, Sequence[Expected]]  # The blocks that are summed out.
+    # Those whose factors are left to a sketch of their rows.
+    sketched: Mapping[FamilyBlock, Sums] = field(default_factory=dict)
+
+    @cached_property
+    def sketching(self) -> "Test":
+        """The same, with a sketch for each label that allows one."""
+        model, sketched = self.plan.model, {}
+        for block in self.labels:
+            factors = [term.factor for term in block.terms]
+            if rowwise := Rowwise.of(model, model.latents[block.latent], factors):
+                sketched[block] = Sums(rowwise, self.values)
+        labels = {b: terms for b, terms in self.labels.items() if b not in sketched}
+        return Test(self.plan, labels, sketched)
 
     @property
     def drawn(self) -> list[FamilyBlock]:
-        return [block for block in self.plan.blocks if block not in self.labels]
+        summed = {*self.labels, *self.sketched}
+        return [block for block in self.plan.blocks if block not in summed]
+
+    @property
+    def factors(self) -> list[Factor]:
+        """Those that `weigh` sums."""
+        left = [term.factor for block in self.sketched for term in block.terms]
+        found = self.plan.model.factors_of([b.latent for b in self.plan.blocks])
+        return [factor for factor in found if factor not in left]
+
+    @property
+    def avals(self) -> Values:
+        """Of one draw."""
+        nodes = {
+            b.latent: (b.form, self.plan.model.latents[b.latent]) for b in self.drawn
+        }
+        return {
+            n: jax.eval_shape(f.unplace, x.node.aval) for n, (f, x) in nodes.items()
+        }
+
+    def values(self, draw: Values) -> Values:
+        return {b.latent: b.form.typed(draw[b.latent]) for b in self.drawn}
 
     @property
     def members(self) -> int:
@@ -121,23 +201,15 @@ class Test:
     @cached_property
     def cost(self) -> tuple[float, int]:
         """The work and the width of one draw."""
-        work, width = cost([term.factor.log_prob for term in self.plan.terms])
+        work, width = cost([factor.log_prob for factor in self.factors])
         states = max((block.form.num_points for block in self.labels), default=1)
         return work * states, width * states
 
-    @property
-    def affordable(self) -> int:
-        stored = sum(math.prod(block.form.eta_shape) for block in self.plan.blocks)
-        return int(min(BUDGET / self.cost[0], MAX_STORED / stored))
-
-    @property
-    def count(self) -> int:
-        """The draws of one round."""
-        return min(MOST_DRAWS, self.affordable) // 100 * 100
-
-    @property
-    def rounds(self) -> int:
-        return min(MAX_ROUNDS, self.affordable // self.count)
+    def affordable(self, more: float = 0.0) -> int:
+        """The draws within the budget, if sketches add so much work to each."""
+        stored = sum(math.prod(b.form.eta_shape) for b in (*self.drawn, *self.labels))
+        stored += sum(ROWS * block.form.num_points for block in self.sketched)
+        return int(min(BUDGET / (self.cost[0] + more), MAX_STORED / stored))
 
     @property
     def odds(self) -> np.ndarray:
@@ -156,7 +228,7 @@ class Test:
             return jnp.where(inside[..., None], tempered, eta)
 
         def prepare(q: Q) -> tuple[dict, dict]:
-            discrete = [block for block in self.plan.blocks if block.form.discrete]
+            discrete = [b for b in (*self.drawn, *self.labels) if b.form.discrete]
             return (
                 {b.latent: temper(b, q[b.name]) for b in self.drawn},
                 {b.latent: b.form.family.expectation(q[b.name]) for b in discrete},
@@ -165,10 +237,14 @@ class Test:
         return jax.jit(prepare)
 
     def propose(
-        self, block: FamilyBlock, tempered: np.ndarray, rng: np.random.Generator
+        self,
+        block: FamilyBlock,
+        tempered: np.ndarray,
+        count: int,
+        rng: np.random.Generator,
     ) -> np.ndarray:
         """Draw each member from a random power of q."""
-        shape = (self.count, *block.form.batch_shape, 1)
+        shape = (count, *block.form.batch_shape, 1)
         choice = rng.choice(len(TEMPERATURES), shape, p=self.odds)
         eta = np.take_along_axis(tempered, choice, 0)
         return draw_members(block.form.family, eta, rng, 1)[0]
@@ -176,11 +252,10 @@ class Test:
     @cached_property
     def weigh(self) -> Wrapped:
         def one(data: Data, params: Values, tempered: Values, draw: Values) -> Weighed:
-            values, indicators = dict(params), {}
+            values, indicators = {**params, **self.values(draw)}, {}
             log_q = log_proposal = jnp.zeros(())
             for block in self.drawn:
                 form, x = block.form, draw[block.latent]
-                values[block.latent] = form.typed(x)
                 logs = form.log_density(tempered[block.latent], values[block.latent])
                 log_q += logs[0].sum()
                 log_proposal += logsumexp(
@@ -189,7 +264,7 @@ class Test:
                 if form.discrete:
                     indicators[block.latent] = form.family.statistics(x)
             summed = [term.factor for terms in self.labels.values() for term in terms]
-            factors = [t.factor for t in self.plan.terms if t.factor not in summed]
+            factors = [factor for factor in self.factors if factor not in summed]
             log_p = jnp.asarray(self.plan.model.log_density(factors, data, values))
             for block, terms in self.labels.items():
                 total, indicators[block.latent] = sum_out(block, terms, data, values)
@@ -197,16 +272,16 @@ class Test:
             return Weighed(log_p, log_q, log_proposal, indicators)
 
         def weigh(
-            data: Data, params: Values, tempered: Values, draws: Values
+            count: int, data: Data, params: Values, tempered: Values, draws: Values
         ) -> Weighed:
-            xs = np.zeros(self.count), draws
+            xs = np.zeros(count), draws
             return batched(
                 lambda x: one(data, params, tempered, x[1]),
                 xs,
                 batch_size(self.cost[1]),
             )
 
-        return jax.jit(weigh)
+        return jax.jit(weigh, static_argnums=0)
 
 
 def sum_out(

@@ -65,6 +65,7 @@ class Chains:
     spread: np.ndarray | float = 1.0  # Of the draws in the metric, less its noise.
     spent: float = 0.0
     divergences: int = 0
+    strayed: bool = False  # Whether a draw lay in another labelling.
     # The noise on each side of a step into NaN.
     crossings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
@@ -120,10 +121,21 @@ class Chains:
         most = max(MAX_RECENT // self.points.noise.size, FEWEST_RECENT)
         recent = deque(maxlen=-(-most * CHAINS // self.space.batch))
         for states, steps in self.moves(np.zeros(length)):
+            states = self.folded(states)
             for index in range(len(steps)):
                 record.add(states.take(index))
             recent.append(states._replace(values={}))
         return in_turn(join_draws(recent))
+
+    def folded(self, states: Points) -> Points:
+        if not self.space.fold:
+            return states
+        values, stayed = self.space.fold(in_turn(states).values)
+        self.strayed |= not stayed.all()
+        shaped = {
+            name: x.reshape(states.values[name].shape) for name, x in values.items()
+        }
+        return states._replace(values=shaped)
 
     def adapt(self, length: int, together: bool = False) -> Points:
         """Move while finding the step: at first each chain's, so that none is stuck."""

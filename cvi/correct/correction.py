@@ -17,7 +17,7 @@ from cvi.correct.moves import run_chains, starts, unvisited
 from cvi.correct.record import capacity
 from cvi.correct.space import Draws, Space, Watch
 from cvi.correct.undefined import behind_weights
-from cvi.correct.weights import Sample, draw, shared_ess
+from cvi.correct.weights import Sample, draw, levelled, shared_ess
 
 # The worst of many latents is off by over three standard errors, so by default the
 # correction aims well above the effective draws that the verdict asks for.
@@ -108,7 +108,7 @@ class Corrector:
             self.sites,
             "weights",
             weighted_ess(values, weights.values[used]),
-            weights.pareto_k,
+            levelled(weights, [sample.points.values[x] for x in space.labels]).pareto_k,
             len(sample),
             distinct=int(np.minimum(weights.values * 20 * DISTINCT, 1).sum()),
             undefined=behind_weights(space, sample),

@@ -7,12 +7,14 @@ import numpy as np
 
 from cvi.correct.error import Report
 from cvi.correct.verdict import Flaws
+from cvi.graph.analyse.cost import cost
 from cvi.graph.check.audit import Audit, Sums
 from cvi.plan.choose import Plan
-from cvi.posterior.part import Part
+from cvi.posterior.part import Draws, Part
 from cvi.posterior.posterior import Posterior
 
 DRAWS = 4  # A misreading shows at almost any draw, and each costs two densities.
+VAST = 1e7  # The numbers in one array of a density that takes about a second.
 EXACT_DRAWS = 8  # Whose range spans about three sds of log p − log q.
 # The range of log p − log q, in nats, that an error of about 0.02 sd in a mean gives.
 DRIFT = 0.05
@@ -26,19 +28,28 @@ def examine(
     rng: np.random.Generator,
 ) -> Flaws:
     """Refuse a model that was misread, and find what else the draws show."""
-    draws, params = posterior.sample(rng, DRAWS), posterior.params
-    sums = audit(draws, params)
-    outside = tuple(name for name, x in sums.items() if not x.inside.all())
-    impossible = tuple(
-        name for name, x in sums.items() if not np.isfinite(x.numpyro).all()
-    )
+    if audit.model.summed:  # The whole model is examined, once it has its labels.
+        return Flaws()
+    (flaws, draws), params = find_flaws(audit, posterior, rng), posterior.params
     inexact = []
     for part in filter(None, [*exact_parts(plan, posterior), witness]):
         if found := part.with_density(rng, EXACT_DRAWS):
             held = {name: x[[0] * EXACT_DRAWS] for name, x in draws.items()}
             if not is_constant(audit(held | found[0], params), found[1]):
                 inexact += part.sites
-    return Flaws(outside, impossible, tuple(inexact))
+    return flaws._replace(inexact=tuple(inexact))
+
+
+def find_flaws(
+    audit: Audit, posterior: Posterior, rng: np.random.Generator
+) -> tuple[Flaws, Draws]:
+    width = cost([factor.log_prob for factor in audit.model.factors.values()]).width
+    # Two are the fewest that can show a gap which varies.
+    draws = posterior.sample(rng, DRAWS if width < VAST else 2)
+    sums = audit(draws, posterior.params)
+    outside = (name for name, x in sums.items() if not x.inside.all())
+    impossible = (name for name, x in sums.items() if not np.isfinite(x.numpyro).all())
+    return Flaws(tuple(outside), tuple(impossible)), draws
 
 
 def exact_parts(plan: Plan, posterior: Posterior) -> Iterator[Part]:

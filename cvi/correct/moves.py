@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvi.correct.chains import Chains
+from cvi.correct.chains import CHAINS, Chains
 from cvi.correct.error import (
     DISTINCT,
     ENOUGH_ESS,
@@ -144,7 +144,15 @@ def measure(chains: Chains, record: Record, report: Report) -> Report:
 
 def bridged(chains: Chains, points: Points) -> tuple[float, float]:
     """Bridge to the metric's Gaussian, widened to the draws that came before these."""
-    space, metric, count = chains.space, chains.metric, len(chains.step)
+    if chains.strayed:  # The evidence is that of one labelling.
+        own, count = in_own_labelling(chains.space, points), 1
+        if len(own.noise) < 2 * CHAINS:
+            return np.nan, np.nan
+        chains.tune(own.take(slice(None, None, 2)))
+        points = own.take(slice(1, None, 2))
+    else:
+        count = len(chains.step)
+    space, metric = chains.space, chains.metric
     spread = np.broadcast_to(chains.spread, space.size)
     batches = min(len(points.noise), DISTINCT) // space.batch + 1
     ratios = []
@@ -161,3 +169,11 @@ def bridged(chains: Chains, points: Points) -> tuple[float, float]:
     )
     log_z, error = bridge(ours.reshape(-1, count).T, np.concatenate(ratios))
     return log_z + metric.log_det + float(np.log(spread).sum()), error
+
+
+def in_own_labelling(space: Space, points: Points) -> Points:
+    """Those that have a density, chain after chain."""
+    parts = np.split(points.noise, range(space.batch, len(points.noise), space.batch))
+    own = np.concatenate([space.evaluate(x).log_density > -np.inf for x in parts])
+    order = np.arange(len(own)).reshape(-1, CHAINS).T.ravel()
+    return points.take(order[own[order]])

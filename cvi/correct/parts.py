@@ -21,7 +21,6 @@ from cvi.plan.factorised import Factorised
 from cvi.posterior.marginals import Bounded, Members
 from cvi.posterior.part import Part
 from cvi.posterior.particles import Particles
-from cvi.posterior.projected import Projected
 
 NUM_PARTICLES = 4000  # As many draws as four default chains of NUTS give.
 # The supports that NumPyro maps into as `Bounded` does; others have their own maps.
@@ -41,6 +40,7 @@ def parts_of(
     members = {
         b: Members(np.asarray(q[b.name]), b.latent, b.form.family, b.form.axis)
         for b in plan.blocks
+        if b.sites
     }
     tied = tied_blocks(model, plan)
     parts: list[Part] = [
@@ -53,16 +53,16 @@ def parts_of(
     return parts
 
 
-def with_marginals(
-    model: Model, plan: Factorised, inputs: Inputs, q: Q, whole: Part
-) -> Part:
-    """Give draws the marginals of these blocks' families, which were not all fitted."""
+def any_members(
+    model: Model, plan: Factorised, inputs: Inputs, q: Q
+) -> tuple[Members | Bounded, ...]:
+    """One of each block's family, onto which draws are projected for a marginal."""
     parts, tied = [], tied_blocks(model, plan)
     for block in filter(lambda block: block not in tied, plan.blocks):
         family, axis = block.form.family, block.form.axis
         part = Members(np.asarray(family.initial()), block.latent, family, axis)
         parts.append(bounded(model, block, part, inputs, q) if block.free else part)
-    return Projected(whole, tuple(parts))
+    return tuple(parts)
 
 
 def tied_blocks(model: Model, plan: Factorised) -> list[FamilyBlock]:

@@ -1,7 +1,7 @@
 """The posterior as seen through q: a density over the noise that q maps to latents."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -48,10 +48,26 @@ class Space:
     is_lost: Callable[[np.ndarray], np.ndarray] | None = None
     log_fitted: Callable[[np.ndarray], np.ndarray] = log_normal  # q's own density.
     follow: Callable[[Walk], Passage] | None = None  # The compiled `transitions`.
+    labels: tuple[str, ...] = ()  # The discrete latents, which have few joint states.
+    # `evaluate` gives a density to one labelling alone. Chains may leave it: this
+    # brings their draws back, and says which had stayed.
+    fold: Callable[[Draws], tuple[Draws, np.ndarray]] | None = None
+    serial: bool = False  # Whether `evaluate` keeps only one core busy.
 
     @property
     def stored(self) -> int:
         return max(self.size + self.width, 1)
+
+    def in_one_labelling(self) -> "Space":
+        if not (fold := self.fold):
+            return self
+
+        def evaluate(noise: np.ndarray) -> Points:
+            points = self.evaluate(noise)
+            density = np.where(fold(points.values)[1], points.log_density, -np.inf)
+            return points._replace(log_density=density)
+
+        return replace(self, evaluate=evaluate)
 
 
 def join_draws(parts: Sequence[T]) -> T:

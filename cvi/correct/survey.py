@@ -1,29 +1,27 @@
-"""Hold the corrected draws against the other starts and a scan of each group."""
+"""Hold the corrected draws against the other starts."""
 
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit
 
+from cvi.blocks.angles import on_circles
 from cvi.blocks.block import Q
 from cvi.blocks.conditional import FIELD
 from cvi.correct import modes
-from cvi.correct.correction import Corrector
-from cvi.correct.error import Report, Undefined, entry
+from cvi.correct.correction import FIRST_WORK, Corrector
+from cvi.correct.error import Report
+from cvi.correct.groups import draws_of
 from cvi.correct.joint.outcome import Outcome
-from cvi.correct.joint.profile import Profile
-from cvi.correct.joint.view import View
+from cvi.correct.joint.view import MODE_DRAWS, View
 from cvi.correct.joint.whole import is_large
+from cvi.correct.labelling import fold
 from cvi.correct.space import Draws
-from cvi.correct.undefined import NEGLIGIBLE
 from cvi.correct.verdict import Modes
 from cvi.correct.weights import Weights
-from cvi.devices.sharded import fetch
 from cvi.engine.search import APART, CLEARLY_WORSE, Search
 from cvi.plan.choose import Plan
 
-MODE_DRAWS = 256  # Their range, near ±2.8 sds, marks out a mode.
-DRAWS, MAX_STORED = 2000, 10_000_000  # Of the fit, to find a share of 1%; and 80 MB.
 # Lags in ELBO: that no distance makes up for, and that leaves a mode a twentieth.
 FAR, TIED = 30.0, 3.0
 
@@ -34,11 +32,18 @@ def survey_starts(
     corrector: Corrector,
     view: View,
     outcome: Outcome | None,
-) -> Modes:
-    """Starts that end apart still agree if the draws reach from one to the other."""
-    best, blocks, rivals = search.best, plan.factorised, 0
+) -> tuple[Modes, int]:
+    """Starts that end apart still agree if the draws reach from one to the other.
+
+    Also count the rivals that differ in their family blocks, which no mixture holds.
+    """
+    best, blocks, rng, rivals, cut = search.best, plan.factorised, search.rng, 0, 0
     others = [c for c in search.climbs if c is not best and c.elbo > best.elbo - FAR]
     confirmed = any(search.confirms(climb, best) for climb in others)
+    if view.hops:  # Starts differ in their groups' modes, and so in their ELBOs.
+        confirmed |= any(
+            not search.apart(c, best) for c in search.climbs if c is not best
+        )
     labels = {block.name for block in plan.joint.labels.values()}
     continuous = {block.name for block in plan.joint_blocks} - labels
     for climb in filter(search.has_ended, others):
@@ -46,11 +51,16 @@ def survey_starts(
         if not apart and outcome and fields_differ(view, climb.state.q):
             apart = [FIELD]
         if set(apart) - continuous:
-            rivals += lag < CLEARLY_WORSE / 2
+            cut += lag < CLEARLY_WORSE / 2
         elif apart and outcome:
             other = View(view.maps, search.inputs, climb.state.q)
-            mode, draws = marks(other, search.rng), draws_of(view, outcome, search.rng)
-            share, slack = mass(other, mode, corrector, outcome, lag)
+            other = other.labelled(view.relabellings, rng)
+            mode = marks(other, view, rng)
+            if view.pivots and modes.separation(marks(view, view, rng), mode) < APART:
+                confirmed |= lag < CLEARLY_WORSE
+                continue
+            draws = describe(view, draws_of(view, outcome.part, rng))
+            share, slack = mass(other, view, mode, corrector, outcome.report, lag)
             held = modes.among(mode, draws).mean()
             if held > share / slack and modes.spans(draws, mode):
                 confirmed |= lag < CLEARLY_WORSE / 2
@@ -59,9 +69,8 @@ def survey_starts(
                 rivals += bool(lag < TIED or matters)
     # Family blocks get no scan for other modes, so one start is no evidence for them.
     lone = len(search.climbs) == 1 and (not blocks or blocks.exact)
-    return Modes(
-        len(search.climbs), rivals, confirmed or lone or search.is_rising(best)
-    )
+    confirmed = confirmed or lone or search.is_rising(best) or search.is_seconded()
+    return Modes(len(search.climbs), rivals + cut, confirmed), cut
 
 
 def fields_differ(view: View, other: Q) -> bool:
@@ -77,65 +86,46 @@ def fields_differ(view: View, other: Q) -> bool:
     )
 
 
-def marks(view: View, rng: np.random.Generator) -> Draws:
+def marks(view: View, first: View, rng: np.random.Generator) -> Draws:
     """Draws of q that mark out its mode: of θ alone, if that decides the field's."""
-    if (size := len(view.outer.mean)) and view.maps.joint.plain:
-        return view.outer_values(rng.standard_normal((MODE_DRAWS, size)))
-    space = view.whole()
-    return space.evaluate(rng.standard_normal((MODE_DRAWS, space.size))).values
+    joint = view.maps.joint
+    decides = joint.outer.size and joint.field and joint.plain and not view.pivots
+    # `draws` needs no new program, but computes densities that are not wanted here.
+    if decides or (not joint.field and MODE_DRAWS * view.work > FIRST_WORK):
+        noise = rng.standard_normal((MODE_DRAWS, joint.outer.size))
+        return describe(first, view.outer_values(noise))
+    return describe(first, view.draws(rng, MODE_DRAWS))
+
+
+def describe(first: View, draws: Draws) -> Draws:
+    """Leave only what tells modes apart: no labelling, no seam, and no group's hop."""
+    draws = on_circles(first.inputs.layout, fold(first.pivots, draws)[0])
+    if first.hops and (field := first.maps.joint.field):
+        for site, moving in field.packing.unpack(first.hops.moving).items():
+            if site in draws and moving.any():
+                draws[site] = np.where(moving, 1.0, draws[site])
+    return draws
+
+
+def weigh_mode(view: View, first: View, mode: Draws, corrector: Corrector) -> Weights:
+    """Those of a mode's own draws, within the box that its marks span."""
+    sample = corrector.first_draws(view.whole())
+    inside = modes.among(mode, describe(first, sample.points.values))
+    return Weights(np.where(inside, sample.posterior.logs, -np.inf))
 
 
 def mass(
-    view: View, mode: Draws, corrector: Corrector, outcome: Outcome, lag: float
+    view: View,
+    first: View,
+    mode: Draws,
+    corrector: Corrector,
+    report: Report,
+    lag: float,
 ) -> tuple[float, float]:
     """A mode's mass beside the fit's, and the factor by which that may be too high."""
-    evidence = outcome.report.log_evidence
-    if is_large(view) or not np.isfinite(evidence):
+    if is_large(view) or not np.isfinite(report.log_evidence):
         return float(expit(-lag)), modes.SUGGESTED
-    sample = corrector.first_draws(view.whole())
-    inside = modes.among(mode, sample.points.values)
-    weights = Weights(np.where(inside, sample.posterior.logs, -np.inf))
-    error = np.hypot(weights.log_mean_error, outcome.report.log_evidence_error)
+    weights = weigh_mode(view, first, mode, corrector)
+    error = np.hypot(weights.log_mean_error, report.log_evidence_error)
     slack = modes.MEASURED * np.exp(2 * min(error, 1))
-    return float(np.exp(min(weights.log_mean - evidence, 0))), float(slack)
-
-
-def draws_of(view: View, outcome: Outcome, rng: np.random.Generator) -> Draws:
-    count = int(np.clip(MAX_STORED // view.whole().size, 100, DRAWS))
-    return outcome.part.sample(rng, count)
-
-
-def survey_groups(
-    view: View, outcome: Outcome, rng: np.random.Generator
-) -> tuple[tuple[str, ...], Report]:
-    """Name the entries with a mode that the draws lack; report a NaN beside one."""
-    field, report = view.maps.joint.field, outcome.report
-    likelihoods = field.likelihoods if field else ()
-    fragile = tuple(x.factor.name for x in likelihoods if not x.predictor.log_concave)
-    if not (field and fragile):
-        return (), report
-
-    def profile(offsets: np.ndarray) -> Profile:
-        arguments = view.inputs, view.q, view.outer.mean, np.nan_to_num(offsets)
-        return fetch(view.maps.profile(*arguments))
-
-    def heights(offsets: np.ndarray) -> np.ndarray:
-        parts = np.split(offsets, len(offsets) // modes.ZOOM)
-        return np.concatenate([profile(part).heights for part in parts])
-
-    first = profile(np.zeros((modes.ZOOM, field.packing.size)))
-    if not np.isfinite(first.sd).any():
-        return (), report
-    draws, found = draws_of(view, outcome, rng), []
-    with np.errstate(all="ignore"):
-        peaks = modes.scan(heights, first.sd, first.prior_centre, first.prior_sd)
-        for site, place in field.packing.unpack(np.arange(len(first.sd))).items():
-            restated = field.states and field.states.replaces(site)
-            if draws[site].shape[1:] == place.shape and not restated:
-                own, x = place.ravel(), draws[site].reshape(-1, place.size)
-                mine = modes.Peaks(*(y[own] for y in peaks))
-                lacking = modes.lacking_peaks(first.mean[own], mine, x)
-                found += [entry(site, place.shape, i) for i in np.flatnonzero(lacking)]
-    if (share := peaks.undefined.max()) >= NEGLIGIBLE and not report.undefined:
-        report = replace(report, undefined=Undefined(float(share), {}, fragile))
-    return tuple(found), report
+    return float(np.exp(min(weights.log_mean - report.log_evidence, 0))), float(slack)

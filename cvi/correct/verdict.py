@@ -1,7 +1,7 @@
 """The verdict, on three grounds: the reading, the error, and other modes."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 from cvi.correct.error import DISTINCT, ENOUGH_ESS, MAX_MISSED, Report
@@ -58,6 +58,10 @@ class Modes(NamedTuple):
     confirmed: bool = True  # Whether the optimum is unique, or was found twice.
     groups: tuple[str, ...] = ()  # Entries of the field that have such a mode.
     mirrored: tuple[str, ...] = ()  # Latents whose signs can change together.
+    relabelled: tuple[str, ...] = ()  # Latents of which the fit keeps one labelling.
+    shares: tuple[float, ...] = ()  # Of the modes in a mixture.
+    hopping: tuple[str, ...] = ()  # Entries of the field whose several modes are kept.
+    flipped: tuple[str, ...] = ()  # Latents that are kept with both signs.
 
 
 class Finding(NamedTuple):
@@ -75,6 +79,8 @@ def judge(
 ) -> Diagnostics:
     """`ess` is the number of effective draws that every latent must have."""
     tested = [x for x in reports if x.method != "exact"]
+    if tested and not any(x.ess for x in tested):  # `of_error` says that optima abound.
+        modes = modes._replace(confirmed=True)
     findings = [
         *of_course(course),
         *of_reading(flaws, tested),
@@ -88,13 +94,42 @@ def judge(
     if findings:
         worst = max(findings, key=severity)
         reason = " ".join(finding.reason for finding in findings)
+        reason = " ".join([reason, *kept(modes)])
         return Diagnostics(worst.verdict, reason, worst.remedy, k, least)
     if course.exact or not tested:
         reason = "The model is conjugate, so this is its posterior."
         if not course.exact:
             reason = "The fit converged, and its latents are conjugate."
         return Diagnostics("exact" if course.exact else "good", reason, "", k, least)
-    return Diagnostics("good", " ".join(map(measured, tested)), "", k, least)
+    reason = " ".join([*map(measured, tested), *kept(modes)])
+    return Diagnostics("good", reason, "", k, least)
+
+
+def kept(modes: Modes) -> Iterator[str]:
+    """What the fit has made of several modes."""
+    if len(modes.shares) > 1:
+        shares = ", ".join(f"{x:.2g}" for x in sorted(modes.shares, reverse=True))
+        yield f"The fit is a mixture of {len(modes.shares)} modes, of weights {shares}."
+    if modes.flipped:
+        yield f"The signs of {names(modes.flipped)} can change, and the fit keeps both."
+    if modes.hopping:
+        yield f"The fit keeps more than one mode of {names(modes.hopping)}."
+    if modes.relabelled:
+        yield (
+            f"Relabelling the components in {names(modes.relabelled)} gives the same "
+            "mixture, so the fit keeps one labelling."
+        )
+
+
+def amended(found: Diagnostics, findings: Iterable[Finding]) -> Diagnostics:
+    """Add what was found after the verdict."""
+    for finding in findings:
+        worst = max(found, finding, key=severity)
+        reason = f"{found.reason} {finding.reason}"
+        found = replace(
+            found, verdict=worst.verdict, reason=reason, remedy=worst.remedy
+        )
+    return found
 
 
 def measured(report: Report) -> str:
@@ -214,9 +249,13 @@ def of_error(report: Report, ess: float) -> Finding:
     if not report.ess:
         return Finding(
             "doubtful",
-            f"The plan cuts dependences among {names(report.sites)}, which are too "
-            "many to check, so the spread is probably too narrow.",
-            "Trust the means more than the sds. " + USE_NUTS,
+            "The model is too large to correct or check, and the plan cuts dependences "
+            f"among {names(report.sites)}. Predictions and means are usually sound, "
+            "the means for one labelling of any topics or components. The sds and "
+            "intervals are too narrow: do not trust them. Such a model has many local "
+            "optima, and this is one.",
+            "Judge the fit on held-out data. For intervals, fit a subset that is small "
+            "enough to correct, or run NUTS from `Fit.to_nuts`.",
         )
     fault, remedy = f"That is fewer than {ess:,.0f} effective draws.", USE_NUTS
     if report.missed and report.partial:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import gammaln, ndtri, softmax
 
 from cvi.correct.space import Points, Space, Watch, join_draws, log_normal
+from cvi.devices.threads import in_turn, on_threads
 
 # A q that is too narrow has flat weights on its own draws, so now and then a coordinate
 # is drawn from a Cauchy. These are its scale, and how many such a point has on average.
@@ -17,6 +18,7 @@ WHISKER, WHISKERS = 2.0, 0.5
 HALO, MAX_HALO = 0.2, 6
 OWN_SDS = 5.0  # q puts under a millionth of a coordinate's mass further out.
 FAR_SDS = 15.0  # Only Cauchy draws get so far, where a density may be all rounding.
+FEWEST_IN_STATE = 8  # With fewer draws, levelling would hide a tail within the state.
 EVEN = 3.0  # Weights below this multiple of their mean have no tail to fit a shape to.
 
 
@@ -90,6 +92,22 @@ def pareto_shape(excess: np.ndarray) -> float:
     return float((np.log1p(-mean_b * excess).sum() + 10 * 0.5) / (n + 10))
 
 
+def levelled(weights: Weights, labels: list[np.ndarray]) -> Weights:
+    """Scale each heavy joint state of some labels down to the mean weight.
+
+    Every state is drawn, so the steps between them are no tail, though they fit one.
+    """
+    if not labels:
+        return weights
+    states = np.hstack([x.reshape(len(x), -1) for x in labels])
+    _, state, counts = np.unique(
+        states, axis=0, return_inverse=True, return_counts=True
+    )
+    means = np.bincount(state.ravel(), weights.values) / counts * len(state)
+    excess = np.where(counts >= FEWEST_IN_STATE, np.maximum(means, 1), 1)
+    return Weights(weights.logs - np.log(excess)[state.ravel()])
+
+
 def shared_ess(a: Weights, b: Weights) -> float:
     """The effective draws behind a difference of two weightings of the same draws."""
     return float(1 / max(np.sum((a.values - b.values) ** 2), 1e-12))
@@ -145,10 +163,12 @@ def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample
     batches = -(-n // space.batch)
     noise = propose(space, rng, batches * space.batch)
     # Far points share their batches, since a solver can take far longer on them.
-    noise, found = noise[np.argsort(np.abs(noise).max(axis=1, initial=0))], []
-    for part in np.split(noise, batches):
-        found.append(space.evaluate(part))
-        watch("weights", len(part) * space.work)
+    noise = noise[np.argsort(np.abs(noise).max(axis=1, initial=0))]
+    found = (on_threads if space.serial else in_turn)(
+        space.evaluate,
+        np.split(noise, batches),
+        lambda _: watch("weights", space.batch * space.work),
+    )
     sample = Sample(join_draws(found), log_proposal(space, noise), space.log_fitted)
     return without_lost(space, sample)
 

@@ -1,7 +1,7 @@
 """How a run's programs are compiled, which takes most of a small fit's time."""
 
 import gc
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +15,8 @@ CHEAP = 1e5  # The work in one density below which optimising its code does not 
 UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the time.
     UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+
+Ahead = Callable[[], list[tuple[Any, tuple]]]  # Lists calls for `precompile`.
 
 
 def jit(function: Callable[..., Tree], work: float = CHEAP, **options: Any) -> Wrapped:
@@ -37,7 +39,7 @@ def jit_for_small_arrays(function: Callable[..., Tree], work: float) -> Wrapped:
     return jax.jit(function, compiler_options=settings)
 
 
-def precompile(*calls: tuple[Any, tuple]) -> None:
+def precompile(calls: Iterable[tuple[Any, tuple]]) -> None:
     """Compile jitted functions, each while the next is traced."""
     pool = ThreadPoolExecutor()
     try:

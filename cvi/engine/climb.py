@@ -23,10 +23,13 @@ class Climb:
     rates: list[float] = field(default_factory=list)
     converged: bool = False
     joined: bool = False  # Whether it was stopped on reaching a converged start.
+    seconded: bool = False  # Whether it began where two starts of another plan ended.
     failed: bool = False
     misled: bool = False  # Whether its batches settled where all rows do not.
     momentum: Momentum = field(default_factory=Momentum)
     bits: np.ndarray | None = None  # The random words of the last step.
+    # The blocks in which its state last differed from another: rows make that costly.
+    compared: tuple[State, State, list[str]] | None = None
 
     def record(self, info: Info) -> None:
         """Note a step, and give up after too many without a finite ELBO."""

@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.stages import Wrapped
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.pooled import PooledBlock
-from cvi.devices.compile import jit
+from cvi.blocks.topics import start_topics
+from cvi.devices.compile import jit, jit_for_small_arrays
 from cvi.engine.climb import Climb
 from cvi.engine.control import State
+from cvi.engine.policies import OverBatches
 from cvi.engine.search import Search
 from cvi.engine.step import ORDER, Batch, Engine, Pass
 from cvi.engine.sweep import settle, sweep, with_local_starts
@@ -63,9 +66,14 @@ class Passes:
     def engine(self) -> Engine:
         return Engine.on_batches(self.batched, self.batched.plate.steps, LEAST_MEMORY)
 
+    def compile(self, function: Callable) -> Wrapped:
+        """A topic model takes few passes, so compiling them is most of its time."""
+        compile = jit_for_small_arrays if self.whole.rough else jit
+        return compile(function, self.whole.work)
+
     @cached_property
     def one_pass(self) -> Pass:
-        return self.engine.compile(self.whole.work)
+        return self.compile(self.engine.one_pass)
 
     @cached_property
     def finish(self) -> Callable[[Inputs, Q], tuple[Q, Array, Array]]:
@@ -75,8 +83,7 @@ class Passes:
         """
         plan, plate = self.whole, self.batched.plate
         local = local_blocks(plan, plate)
-        blocks = plan.factorised.blocks if plan.factorised else ()
-        sure = [x for x in blocks if x not in local and not x.stochastic]
+        sure = [x for x in plan.family_blocks if x not in local and not x.stochastic]
 
         def finish(inputs: Inputs, q: Q) -> tuple[Q, Array, Array]:
             q, moves = sweep(
@@ -92,7 +99,7 @@ class Passes:
             shares = [x.share(inputs, q, x.noise(*same)) for x in plan.blocks]
             return q, jnp.stack(shares), distance
 
-        return jit(finish, plan.work)
+        return self.compile(finish)
 
 
 @dataclass(kw_only=True)
@@ -101,16 +108,38 @@ class BatchSearch(Search):
 
     passes: Passes
     batch_inputs: Inputs
+    informed: bool = False  # Whether the last start has read every row.
 
     def start(self, attempt: int) -> Q:
         batched = self.passes.batched
         rows = self.rng.choice(batched.plate.size, batched.plate.batch, replace=False)
-        return start(batched, self.batch_inputs, rows, self.rng, attempt)
+        topics = start_topics(self.blocks, self.inputs, self.rng)
+        self.informed = bool(topics)
+        return {**start(batched, self.batch_inputs, rows, self.rng, attempt), **topics}
+
+    def begin(self, q: Q) -> State:
+        """The noisy steps of an approach would spoil a start that read every row."""
+        state = super().begin(q)
+        (policy,) = self.engine.controller.policies
+        if not (self.informed and isinstance(policy, OverBatches)):
+            return state
+        controls = {name: policy.arrived(x) for name, x in state.controls.items()}
+        return state._replace(controls=controls)
 
     def pass_inputs(self) -> Inputs:
         inputs, size = self.batch_inputs, self.passes.batched.plate.size
         layout = {**inputs.layout, ORDER: self.rng.permutation(size)}
         return inputs._replace(layout=layout)
+
+    def first_calls(self, q: Q) -> list[tuple[Callable, tuple]]:
+        local = self.engine.locals
+        self.batch_inputs = with_local_starts(local, self.batch_inputs, self.rng)
+        last = self.last_inputs(), {x.name: q[x.name] for x in self.engine.blocks}
+        return [*super().first_calls(q), (self.passes.finish, last)]
+
+    def last_inputs(self) -> Inputs:
+        local = local_blocks(self.passes.whole, self.passes.batched.plate)
+        return with_local_starts(local, self.inputs, self.rng)
 
     def climb(self, climb: Climb, leader: Climb | None) -> None:
         """The ELBO of batches is too noisy to drop a start by.
@@ -131,8 +160,7 @@ class BatchSearch(Search):
         if climb.failed:
             return
         passes, batched = self.passes, self.passes.batched
-        local, climb.shares = local_blocks(passes.whole, batched.plate), []
-        inputs = with_local_starts(local, self.inputs, self.rng)
+        inputs, climb.shares = self.last_inputs(), []
         q, shares, distance = jax.device_get(passes.finish(inputs, climb.state.q))
         climb.state, climb.shares = State(q, {}, {}), [shares]
         climb.failed = not np.isfinite(shares).all()

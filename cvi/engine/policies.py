@@ -21,6 +21,7 @@ STALLS = 3  # In a row, before averaging over draws begins.
 DRIFT = 2.5  # A window drifts if it moves η this many times as far as noise would.
 ALIGNED = 1.3  # Two passes drift if their sum has this many times their separate KLs.
 SPAN = 16  # The average over batches remembers at least one pass in so many.
+START_WEIGHT = 0.25  # In passes, of a start that is near the optimum, but biased.
 SLACK = 10.0  # Of the trust region over batches, where a cut step would be a bias.
 
 
@@ -158,6 +159,11 @@ class OverBatches(Policy):
         return Control(
             zero(), zero() + self.stalls[0], zero(), zero() + self.exact, memory
         )
+
+    def arrived(self, control: Control) -> Control:
+        """Skip the approach, and count the start as part of the average."""
+        memory = control.average._replace(weight=zero() + START_WEIGHT)
+        return control._replace(stalls=zero() + self.stalls[1], average=memory)
 
     def limits(self, control: Control, most: Limits, share: Array | float) -> Limits:
         weight = share / (control.average.weight + share)

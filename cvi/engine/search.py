@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from cvi.blocks.block import Block, Inputs, Q
+from cvi.blocks.relabel import aligned, mixture_labels
+from cvi.blocks.topics import start_topics
 from cvi.devices.sharded import fetch
 from cvi.engine.climb import PATIENCE, Climb
 from cvi.engine.control import State
@@ -16,6 +18,7 @@ CLEARLY_WORSE = 10.0  # Nats behind the best start: a 22,000th of its mass.
 TIE = 0.5  # Nats between two starts that are equally high, but for their noise.
 APART = 3.0  # Sds between two optima that are not the same one.
 ROUNDS = 3  # Of starts, which may go to confirming the best whatever they cost.
+MOST_HELD = 30  # Steps, in which a trust region can grow to any size.
 MAX_ATTEMPTS = 24  # Starting points to try for one that has a finite gradient.
 
 
@@ -45,20 +48,26 @@ class Search:
         return max(finished, key=lambda climb: climb.elbo, default=top)
 
     def apart(self, a: Climb, b: Climb) -> list[str]:
-        """Name the blocks in which two starts put their latents in different places."""
-        return [
-            x.name
-            for x in self.blocks
-            if x.tells_starts_apart
-            and not x.separation(*fetch((a.state.q[x.name], b.state.q[x.name]))) < APART
-        ]
+        """Name the blocks in which two starts put their latents in different places.
+
+        Starts that tie may number a mixture's components as they like.
+        """
+        if a.compared and a.compared[0] is a.state and a.compared[1] is b.state:
+            return a.compared[2]
+        blocks = [x for x in self.blocks if x.tells_starts_apart and a is not b]
+        q, other = fetch([{x.name: c.state.q[x.name] for x in blocks} for c in (a, b)])
+        other = aligned(blocks, q, other) if self.tie(a, b) else other
+        gaps = {x.name: x.separation(q[x.name], other[x.name]) for x in blocks}
+        names = [name for name, gap in gaps.items() if not gap < APART]
+        a.compared = a.state, b.state, names
+        return names
 
     def tie(self, a: Climb, b: Climb) -> bool:
         """Whether two starts are equally high, as they are if only labels differ."""
         return abs(a.elbo - b.elbo) < TIE + 2 * (a.noise + b.noise)
 
     def agree(self, a: Climb, b: Climb) -> bool:
-        return self.tie(a, b) and not self.apart(a, b)
+        return a is b or (self.tie(a, b) and not self.apart(a, b))
 
     def confirms(self, climb: Climb, best: Climb) -> bool:
         """Whether a start that ran its course found the best one's latents."""
@@ -105,7 +114,15 @@ class Search:
         return sum(len(climb.elbos) for climb in self.climbs) >= self.max_steps
 
     def start(self, attempt: int) -> Q:
-        return {b.name: b.start(self.inputs, self.rng, attempt) for b in self.blocks}
+        q = {b.name: b.start(self.inputs, self.rng, attempt) for b in self.blocks}
+        return {**q, **start_topics(self.blocks, self.inputs, self.rng)}
+
+    def begin(self, q: Q) -> State:
+        return self.engine.begin(q)
+
+    def is_seconded(self) -> bool:
+        """Whether a start that another plan found twice has led to the best optimum."""
+        return any(x.seconded and self.confirms(x, self.best) for x in self.climbs)
 
     def confirmed(self) -> bool:
         best = self.best
@@ -117,7 +134,7 @@ class Search:
 
     def attempt(self, q: Q) -> Climb:
         """Climb from q, and keep the start if it has an ELBO, even on an interrupt."""
-        climb = Climb(self.engine.begin(q))
+        climb = Climb(self.begin(q))
         try:
             self.climb(climb, self.best if self.climbs else None)
         finally:
@@ -126,13 +143,24 @@ class Search:
         return climb
 
     def climb(self, climb: Climb, leader: Climb | None) -> None:
+        labels = self.clustered(climb.state.q)
         while len(climb.elbos) < self.max_steps:
             info = self.advance(climb)
+            # Scales that are still far too large would wash the clusters out.
+            if labels and info.rate < self.step_size and len(climb.elbos) < MOST_HELD:
+                climb.state = climb.state._replace(q={**climb.state.q, **labels})
+            else:
+                labels = {}
             self.report(len(self.climbs), climb)
             if climb.converged or climb.failed or climb.is_lost():
                 break
             if leader and self.is_redundant(climb, leader, bool(info.arrived)):
                 break
+
+    def clustered(self, q: Q) -> Q:
+        """The labels that start from clusters of the data."""
+        blocks = mixture_labels(self.engine.blocks)
+        return {x.name: q[x.name] for x in blocks if x.starter.measured}
 
     def pass_inputs(self) -> Inputs:
         return self.inputs
@@ -141,6 +169,10 @@ class Search:
         """What `one_pass` takes."""
         bits = self.rng.integers(2**32, size=(len(state.q), 2), dtype=np.uint32)
         return self.pass_inputs(), state, bits, self.step_size
+
+    def first_calls(self, q: Q) -> list[tuple[Callable, tuple]]:
+        """Its programs, with arguments for which to compile them ahead."""
+        return [(self.one_pass, self.arguments(self.begin(q)))]
 
     def advance(self, climb: Climb) -> Info:
         inputs, _, bits, step_size = self.arguments(climb.state)

@@ -18,6 +18,7 @@ from cvi.devices.compile import jit
 from cvi.engine.control import Controller, State, stop_signals
 from cvi.engine.sweep import settle, sweep
 from cvi.graph.read.batches import Plate, on_rows
+from cvi.messages.counts import ROWS
 from cvi.plan.batches import Batched
 
 ORDER = "order"  # The entry of the layout that lists the rows of a pass, in order.
@@ -44,7 +45,8 @@ class Batch(NamedTuple):
     def weighted(self, inputs: Inputs) -> Inputs:
         if self.rows is None:
             return inputs
-        return inputs._replace(data=on_rows(inputs.data, self.rows, self.weights))
+        data = on_rows(inputs.data, self.rows, self.weights)
+        return Inputs(data, {**inputs.layout, ROWS: self.rows})
 
     def plain(self, inputs: Inputs) -> Inputs:
         return self._replace(weights=jnp.ones_like(self.weights)).weighted(inputs)

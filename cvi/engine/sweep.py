@@ -44,6 +44,10 @@ def settle(blocks: Sequence[FamilyBlock], inputs: Inputs, q: Q, rows: int) -> Q:
     """
     # Labels follow the other blocks, and their distance would double a sweep's cost.
     watched = [block for block in blocks if not block.form.discrete] or blocks
+    coupled = len(blocks) > 1 or any(block.bound for block in blocks)
+    fewest, tolerance = FEWEST_SWEEPS if coupled else 1, ROW_TOLERANCE * rows
+    if all(block.rough for block in blocks):
+        fewest, tolerance = fewest // 2, sum(block.tolerance for block in blocks)
 
     def again(carry: tuple) -> tuple:
         sweeps, _, etas, radii = carry
@@ -54,14 +58,14 @@ def settle(blocks: Sequence[FamilyBlock], inputs: Inputs, q: Q, rows: int) -> Q:
         return sweeps + 1, distance, etas, {name: x.radius for name, x in moves.items()}
 
     def unsettled(carry: tuple) -> Array:
-        moving = (carry[0] < MOST_SWEEPS) & (carry[1] > ROW_TOLERANCE * rows)
-        return moving | (carry[0] < (FEWEST_SWEEPS if len(blocks) > 1 else 1))
+        moving = (carry[0] < MOST_SWEEPS) & (carry[1] > tolerance)
+        return moving | (carry[0] < fewest)
 
     if not blocks:
         return {}
     radii = {block.name: jnp.full((), rows, float) for block in blocks}
     first = 0, jnp.full((), jnp.inf, float), inputs.layout[LOCALS], radii
-    if len(blocks) == 1 and not blocks[0].guarded:
+    if not (coupled or blocks[0].guarded):
         return again(first)[2]
     return lax.while_loop(unsettled, again, first)[2]
 

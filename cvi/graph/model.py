@@ -113,6 +113,7 @@ class Model:
     subsamples: Mapping[str, int]  # Batch sizes by plate; the sites hold every row.
     seed: Node  # A constant, behind every random number that is no latent.
     random: tuple[str, ...]  # The sites that depend on it.
+    summed: tuple[str, ...] = ()  # Discrete latents that are summed out of the factors.
 
     @cached_property
     def memo(self) -> LRUCache:
@@ -134,6 +135,11 @@ class Model:
     def known(self, data: Data, values: Values) -> dict[Node, NodeValue]:
         """Pair the input nodes with their values."""
         known = dict(zip(self.data, map(from_shards, data), strict=True))
+        return known | self.named(values)
+
+    def named(self, values: Values) -> dict[Node, NodeValue]:
+        """The same for some latents and params alone."""
+        known: dict[Node, NodeValue] = {}
         for name, value in values.items():
             site = self.latents.get(name)
             nodes = site.node if site else self.params[name].nodes

@@ -1,6 +1,6 @@
 """What can be told about a support without reading its arrays."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.core
@@ -58,3 +58,12 @@ def same_support(a: Constraint, b: Any) -> bool:
         )
 
     return outline(a) == outline(b)
+
+
+def fits(arrays: Sequence[Node | np.ndarray], shape: tuple[int, ...]) -> bool:
+    """Whether they broadcast to a site's shape, which they need not in a scan."""
+    return all(
+        len(x.shape) <= len(shape)
+        and all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False))
+        for x in arrays
+    )

@@ -1,14 +1,11 @@
 """Fit, correct and judge independent parts apart, through the programs of one."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Lock
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from cachetools import LRUCache, cached
 
@@ -31,6 +28,7 @@ from cvi.correct.joint.view import MAX_BATCH, View
 from cvi.correct.joint.whole import first_calls
 from cvi.correct.verdict import Course, Modes
 from cvi.devices.compile import CHEAP, jit, jit_for_small_arrays, precompile
+from cvi.devices.threads import on_threads
 from cvi.engine.abreast import Abreast, PartSearch, stack, strides, take
 from cvi.engine.step import Engine
 from cvi.graph.check.audit import Audit
@@ -56,9 +54,7 @@ from cvi.results.fit import Fit, Source
 
 # A call has as many slots as make it this much work for each draw, or else so many.
 CALL_WORK, MAX_WIDTH = 1e6, 32
-MAX_THREADS = 4  # More would wait for Python's lock.
 SHARED_SCANS = 16  # That are kept, where the parts have several priors.
-T = TypeVar("T")
 
 
 class Apart(NamedTuple):
@@ -204,6 +200,7 @@ def fit_apart(
     groups = [jobs[start : start + width] for start in range(0, len(jobs), width)]
     try:
         warm_up(program, jobs[0], parts, audit)
+        # Some threads compute densities while another does a part's book-keeping.
         on_threads(run.search, groups, partial(progress.parts, "fitted"))
         on_threads(run.finish, jobs, partial(progress.parts, "judged"))
     except KeyboardInterrupt:
@@ -296,27 +293,11 @@ def warm_up(program: Program, job: Job, parts: Parts, audit: Audit) -> None:
         *leading, points = maps[0][1]
         maps.append((program.maps.rounding, (*leading, points[:1])))
     try:
-        precompile(first, *maps, (audit.program, audit.arguments()))
+        precompile([first, *maps, (audit.program, audit.arguments())])
     except (NotImplementedError, TypeError, ValueError) as error:
         refuse_underivable(audit.model, audit.reading.data, error)
         raise
     program.warm = True
-
-
-def on_threads(work: Callable[[T], None], tasks: Sequence[T], show: Callable) -> None:
-    """Some threads compute densities while another does a part's book-keeping."""
-    device = jax.default_device.value
-
-    def in_scope(task: T) -> None:
-        with jax.enable_x64(True), jax.default_device(device):  # They hold by thread.
-            work(task)
-
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
-    try:
-        for done, _ in enumerate(pool.map(in_scope, tasks), 1):
-            show(done / len(tasks))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def collect(

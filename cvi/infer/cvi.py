@@ -1,52 +1,54 @@
 """The main entry point."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from cvi.blocks.joint import OUTER
 from cvi.correct.correction import Corrector
+from cvi.correct.joint.view import View
 from cvi.devices.scope import working
 from cvi.devices.sharded import line
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import diagnose
 from cvi.graph.check.screen import screen
-from cvi.graph.model import Model
 from cvi.graph.read.arguments import Arguments, ModelFunction
 from cvi.graph.read.batches import refuse_escapes, subsampled_plates
-from cvi.graph.read.reader import Reading
 from cvi.infer.apart import Apart, NoStart, Settings, fit_apart
-from cvi.infer.combine import combine, joint_table, resuming
+from cvi.infer.combine import combine, resuming
 from cvi.infer.conclude import Ending
 from cvi.infer.fitting import fit_q, make_search
 from cvi.infer.interrupts import Interrupts
 from cvi.infer.mesh import MakeSource, read_on_mesh
 from cvi.infer.progress import Progress
+from cvi.infer.relay import overlaps, seeds_of
 from cvi.infer.resume import restore
-from cvi.infer.route import Route, choose_route, read_whole, refuse_stream
-from cvi.plan.apart import find_parts
+from cvi.infer.route import Route, choose_route
+from cvi.infer.router import (
+    Relay,
+    Router,
+    Submodels,
+    Sums,
+    after_ascent,
+    router,
+    seeded,
+    table_of,
+)
+from cvi.infer.summed import with_labels
 from cvi.plan.choose import Choices, Groups
 from cvi.plan.forms import Families
-from cvi.plan.submodels import find_submodels
 from cvi.plan.table import Table
 from cvi.posterior.posterior import generator
 from cvi.results.fit import Fit, Source
 
-Router = Callable[[Choices], "Route | Apart | Submodels"]
 LEAST_WAIT = 0.25  # Seconds for the draws of an interrupted fit, however quick a step.
-
-
-class Submodels(NamedTuple):
-    """The route of a model whose sub-models are fitted one by one."""
-
-    reading: Reading
-    routers: dict[Model, Router]
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,10 @@ class CVI:
         route = plan(choices)
         if isinstance(route, Submodels):
             return self._fit_each(route, source, rng, progress)
+        if isinstance(route, Sums):
+            return self._fit_summed(route, source, rng, progress)
+        if isinstance(route, Relay):
+            return self._fit_relay(route, source, rng, progress)
         if isinstance(route, Apart):
             return self._fit_apart(route, source, rng, progress)
         # If no start has an ELBO, there is no fit to judge.
@@ -157,36 +163,61 @@ class CVI:
         progress: Progress,
     ) -> Fit | None:
         """None if the model has a density, but no start of its field has an ELBO."""
-        reading, program, inputs, _, notes = route
-        plan, interrupts = program.plan, progress.interrupts
+        plan, ending = route.program.plan, self._begin(route, source, rng, progress)
+        try:
+            if view := self._climb(route, ending, progress):
+                return ending.conclude(view, self.correct)
+        except KeyboardInterrupt as interrupt:
+            return cut_short(ending, progress, interrupt)
+        fault, share = diagnose(plan.model, route.inputs.data, rng)
+        if plan.joint.field and (share < 1 or plan.joint.labels):
+            return None
+        raise ValueError(fault or NO_START.format(list(plan.model.latents)))
+
+    def _begin(
+        self,
+        route: Route,
+        source: MakeSource,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> Ending:
+        reading, program, plan = route.reading, route.program, route.program.plan
         search = make_search(route, rng, self.max_steps, float(self.step_size or 1))
         search.report, audit = progress.step, Audit(reading, reading.build())
         corrector = Corrector(
             plan.joint.sites, self.effective_draws, rng, progress.watch
         )
-        origin = source(plan.model, inputs.data)
-        ending = Ending(program, search, audit, origin, notes, corrector)
-        resume = partial(restore, self.init._resume if self.init else {})
-        interrupts.patient = False
+        origin = source(plan.model, route.inputs.data)
+        remarks = route.notes, corrector, route.caveat
+        return Ending(program, search, audit, origin, *remarks)
+
+    def _climb(self, route: Route, ending: Ending, progress: Progress) -> View | None:
+        resume = partial(restore, self.init._resume) if self.init else None
+        progress.interrupts.patient = False
+        check = progress.interrupts.check_unless_holding
+        return fit_q(route, ending.search, ending.audit, self.num_starts, resume, check)
+
+    def _fit_relay(
+        self,
+        route: Relay,
+        source: MakeSource,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> Fit:
+        if self.init and f"{OUTER}/0" in self.init._resume:  # It is past the first leg.
+            return self._follow(lambda _: route.then, Choices(), source, rng, progress)
+        ending = self._begin(route.first, source, rng, progress)
         try:
-            view = fit_q(
-                program,
-                search,
-                audit,
-                self.num_starts,
-                resume,
-                interrupts.check_unless_holding,
-            )
-            if view:
-                return ending.conclude(view, self.correct)
-        except KeyboardInterrupt:
-            if not search.climbs:
-                raise
-            return ending.cut_short(max(interrupts.interval, LEAST_WAIT))
-        fault, share = diagnose(plan.model, inputs.data, rng)
-        if plan.joint.field and (share < 1 or plan.joint.labels):
-            return None
-        raise ValueError(fault or NO_START.format(list(plan.model.latents)))
+            view = self._climb(route.first, ending, progress)
+            if view and not overlaps(ending.search):
+                fit = ending.conclude(view, self.correct)
+                if fit.diagnostics.verdict == "good":
+                    return fit
+            then = partial(seeded, route, seeds_of(ending.program.plan, ending.search))
+            fit = self._follow(then, Choices(), source, rng, progress)
+        except KeyboardInterrupt as interrupt:
+            return cut_short(ending, progress, interrupt)
+        return replace(fit, plan=after_ascent(route, fit.plan))
 
     def _fit_each(
         self,
@@ -201,6 +232,19 @@ class CVI:
             fits[model] = own._follow(plan, Choices(), source, rng, progress)
             progress.interrupts.holding = True
         return combine(whole, fits, source(whole, route.reading.data))
+
+    def _fit_summed(
+        self,
+        route: Sums,
+        source: MakeSource,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> Fit:
+        audit, summed, rest = route
+        fit = self._follow(rest, Choices(), source, rng, progress)
+        progress.interrupts.holding = True
+        origin = source(summed.whole, audit.reading.data)
+        return with_labels(fit, summed, audit, origin, self.effective_draws, rng)
 
     def _fit_apart(
         self,
@@ -228,38 +272,16 @@ NO_START = (
 )
 
 
+def cut_short(ending: Ending, progress: Progress, interrupt: KeyboardInterrupt) -> Fit:
+    if not ending.search.climbs:
+        raise interrupt
+    return ending.cut_short(max(progress.interrupts.interval, LEAST_WAIT))
+
+
 def explain(model: ModelFunction, *args: Any, **kwargs: Any) -> Table:
     """Return the plan that `CVI(model).run` would follow, as a printable table."""
     with working():
         return table_of(router(model, (args, kwargs))(Choices()))
-
-
-def table_of(route: Route | Apart | Submodels) -> Table:
-    if isinstance(route, Submodels):
-        tables = {x: table_of(plan(Choices())) for x, plan in route.routers.items()}
-        return joint_table(route.reading.build(), tables)
-    if isinstance(route, Apart):
-        return route.parts.table
-    return route.program.plan.table(route.inputs) + Table((), (), route.notes)
-
-
-def router(model: ModelFunction, arguments: Arguments) -> Router:
-    """Read a model once, to be planned with a field or without."""
-    plates, whole = read_whole(model, arguments)
-    if not whole:
-        raise refuse_stream(plates[0])
-
-    def route(own: Model, choices: Choices) -> Route | Apart | Submodels:
-        if not (plates or choices.named):
-            if parts := find_parts(own, whole.data):
-                return Apart(whole, parts)
-            if own is whole.build() and (each := find_submodels(own, whole.data)):
-                return Submodels(whole, {x: partial(route, x) for x in each})
-        reading = replace(whole, build=lambda: own)
-        found = choose_route(model, arguments, reading, plates, choices)
-        return found._replace(reading=whole)
-
-    return partial(route, whole.build())
 
 
 def family_names(families: Families | None) -> list[tuple[str, str]]:

@@ -1,30 +1,40 @@
 """Fit q: climb from several starts, scan for a higher optimum, and recentre."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from cvi.blocks.angles import TURNS
 from cvi.blocks.block import Q
 from cvi.blocks.conditional import FIELD
+from cvi.blocks.joint import OUTER
+from cvi.blocks.relabel import mixture_labels
+from cvi.blocks.starts import AT_RANDOM
 from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import first_calls
 from cvi.devices.compile import CHEAP, precompile
+from cvi.engine.mixtures import challenge
 from cvi.engine.passes import BatchSearch
 from cvi.engine.recentre import recentre
-from cvi.engine.search import ROUNDS, Search
+from cvi.engine.search import CLEARLY_WORSE, ROUNDS, Search
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
+from cvi.infer.approach import approach
 from cvi.infer.program import Program, is_on_host
+from cvi.infer.relay import sow
 from cvi.infer.route import Route, passes_for
-from cvi.infer.scout import Scan, scout
+from cvi.infer.scout import Scan, find_labels, scout, scout_labellings
+from cvi.infer.seams import find_turns
 from cvi.plan.choose import Plan
 
 COSTLY = 3e6  # The work in one density above which a start takes seconds.
-# Where θ cannot be scanned for a higher optimum, starts do all the looking. Sixteen
+# Where no scan of θ would find a higher optimum, starts do all the looking. Sixteen
 # miss one that draws a quarter of them once in a hundred fits.
 BLIND_ROUNDS = 4
+MAX_REORDERINGS = 10  # Each brings at least one more component under its own prior.
 MOST_ROUNDS = 10  # Of starts, while no two have found the best optimum.
 
 
@@ -52,57 +62,131 @@ def count_starts(plan: Plan, asked: int | None, hosted: float = 0) -> tuple[int,
     """
     if asked or plan.unique:
         return asked or 1, asked or 1
+    # Singular vectors lead every start the same way, and no two would end quite alike.
+    if plan.spectral:
+        return 1, 1
     few, work = plan.tame or plan.factorised, plan.work + hosted
     starts = 6 if work < CHEAP else 4 if work < COSTLY * (1 if few else 5) else 2
     # Mean field is seldom trusted, so many starts would not change its verdict.
     return starts, starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
 
 
-def warm_up(program: Program, search: Search, audit: Audit) -> None:
+def warm_up(route: Route, search: Search, audit: Audit) -> None:
     """Before a program's first run, compile its parts side by side."""
-    plan = program.plan
-    if program.warm or search.engine.plate or plan.factorised or not plan.joint.sites:
+    program, plan = route.program, route.program.plan
+    joint = plan.joint.sites and not (search.engine.plate or plan.factorised)
+    alone = route.caveat and mixture_labels(search.engine.blocks)  # No θ will follow.
+    if program.warm or not (joint or plan.rough or alone):
         return
     program.warm, search = True, replace(search, rng=np.random.default_rng(0))
-    q = search.start(0)
-    first = search.one_pass, search.arguments(search.engine.begin(q))
-    maps = first_calls(View(program.maps, search.inputs, q))
-    precompile(*maps, first, (audit.program, audit.arguments()))
+    attempt = AT_RANDOM if alone else 0  # Only the shapes matter.
+    q = {x.name: x.start(search.inputs, search.rng, attempt) for x in search.blocks}
+
+    def calls() -> Iterator[tuple[Any, tuple]]:
+        if joint:
+            yield from first_calls(View(program.maps, search.inputs, q))
+        yield from search.first_calls(q)
+        for block in plan.family_blocks if alone else ():
+            yield block.largest_gap, (q[block.name],) * 2
+        if plan.folded:
+            yield program.labels, (search.inputs, q)
+        if route.clustered:
+            yield route.clustered.call(search.inputs, q)
+        if route.approached:
+            yield program.maps.slope, (search.inputs, q, q[OUTER].mean)
+        yield from (
+            route.ahead() if route.ahead else [(audit.program, audit.arguments())]
+        )
+
+    precompile(calls())
 
 
 def fit_q(
-    program: Program,
+    route: Route,
     search: Search,
     audit: Audit,
     starts: int | None,
-    adjust: Callable[[Q], Q],
+    adjust: Callable[[Q], Q] | None,
     check: Callable[[], object],
 ) -> View | None:
     """The best q, or None if no start has an ELBO; `adjust` may replace the first."""
-    plan = program.plan
+    program, plan = route.program, route.program.plan
     try:
-        warm_up(program, search, audit)
+        warm_up(route, search, audit)
         check()
         inputs = search.inputs
         hosted = inputs.layout[FIELD].cost / 4 if is_on_host(inputs) else 0
         least, most = count_starts(plan, starts, hosted)
         blind = plan.joint.outer.size and not plan.bounded
-        search.run(least, most, adjust, BLIND_ROUNDS * least if blind else 0)
+        if starts or adjust or not (route.approached or route.clustered):
+            rough = blind or (plan.model.summed and not starts)
+            if not sow(program, search, route.seeds):
+                search.run(
+                    least, most, adjust or dict, BLIND_ROUNDS * least if rough else 0
+                )
+        else:
+            lead(route, search, least, most)
+        if search.climbs and not (starts or search.engine.plate):
+            challenge(search)
     except (NotImplementedError, TypeError, ValueError) as error:
         refuse_underivable(plan.model, search.inputs.data, error)
         raise
     return refine(program, search) if search.climbs else None
 
 
+def lead(route: Route, search: Search, least: int, most: int) -> None:
+    """Begin with what is known of the optima. If others beat that, try many more."""
+    leads = route.clustered.starts(search) if route.clustered else []
+    if route.approached and approach(route.program, search, leads):
+        return
+    led = [search.attempt({**search.start(0), OUTER: start}) for start in leads]
+    search.run(least, most, dict)
+    rough = search.climbs and search.is_rough()
+    if rough and not any(x.elbo > search.best.elbo - CLEARLY_WORSE / 2 for x in led):
+        search.run(BLIND_ROUNDS * least, most, dict)
+
+
 def refine(program: Program, search: Search, scan: Scan | None = None) -> View:
-    """Scan for a higher optimum, and recentre."""
+    """Scan for a higher optimum, turn angles, find relabellings, and recentre."""
     plan, joint = program.plan, program.plan.joint
     view = View(program.maps, search.inputs, search.best.state.q)
     scout(search, plan, view, scan)
+    if turn_angles(program, search):
+        view = View(program.maps, search.inputs, search.best.state.q)
+        scout(search, plan, view, scan)
     if search.best.state.q is not view.q:
         view = View(program.maps, search.inputs, search.best.state.q)
+    relabellings = find_labels(view, search.rng) if joint.sites else ()
+    for _ in range(MAX_REORDERINGS if relabellings else 0):
+        scout_labellings(search, replace(view, relabellings=relabellings))
+        if search.best.state.q is view.q:
+            break
+        view = View(program.maps, search.inputs, search.best.state.q)
+    view = recentred(search, view)
+    return view.labelled(relabellings, search.rng) if relabellings else view
+
+
+def turn_angles(program: Program, search: Search) -> bool:
+    """Search anew if an angle's seam cuts its posterior, with the seam moved away."""
+    view, before = View(program.maps, search.inputs, search.best.state.q), search.climbs
+    if search.engine.plate or not (turns := find_turns(search, view)):
+        return False
+    turned = replace(search, climbs=[])
+    turned.inputs = view.inputs._replace(layout={**view.inputs.layout, TURNS: turns})
+    turned.run(
+        len(before), max(len(before), count_starts(program.plan, None)[1]), lambda q: q
+    )
+    if not turned.climbs or turned.best.elbo < search.best.elbo - CLEARLY_WORSE / 2:
+        return False
+    vars(search).update(vars(turned))  # With all that it remembers of its starts.
+    return True
+
+
+def recentred(search: Search, view: View) -> View:
+    """The view of the best start, with a hierarchy's centring refitted."""
+    joint = view.maps.joint
     if not (joint.effects and search.best.converged):
         return view
     centre = view.outer_values(np.zeros((1, joint.outer.size)))
     inputs, climb = recentre(search, joint, {n: x[0] for n, x in centre.items()})
-    return View(program.maps, inputs, climb.state.q)
+    return replace(view, inputs=inputs, q=climb.state.q)

@@ -1,19 +1,23 @@
 """A plan with its compiled programs, kept for the next run of the same computation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from threading import Lock
 
+import jax.numpy as jnp
 from cachetools import LRUCache, cached
 from jax.sharding import Mesh
 
-from cvi.blocks.block import Inputs
+from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.params import ParamBlock
 from cvi.correct.joint.maps import FEW, Maps
+from cvi.devices.compile import jit_for_few_calls, jit_for_small_arrays
 from cvi.devices.sharded import is_sharded
 from cvi.engine.spread import SpreadPass, spread_jit
 from cvi.engine.step import Engine, Pass
+from cvi.engine.sweep import sweep
 from cvi.graph.model import Model, per_model
 from cvi.graph.read.reader import Reading
 from cvi.plan.choose import Choices, Plan, make_plan
@@ -46,6 +50,21 @@ class Program:
     maps: Maps
     warm: bool = False  # Whether nothing is left to compile ahead of a run.
 
+    def unfold(self, inputs: Inputs, q: Q) -> Q:
+        """Add the labels that the search has left out."""
+        return {**q, **self.labels(inputs, q)} if self.plan.folded else q
+
+    @cached_property
+    def labels(self) -> Callable[[Inputs, Q], Q]:
+        blocks = self.plan.folded
+
+        def labels(inputs: Inputs, q: Q) -> Q:
+            blank = {x.name: jnp.zeros(x.form.eta_shape) for x in blocks}
+            found = sweep(blocks, inputs, {**q, **blank})[0]
+            return {name: found[name] for name in blank}
+
+        return jit_for_few_calls(labels, self.plan.work)
+
 
 @per_model
 def program_for(model: Model, choices: Choices) -> Program:
@@ -77,6 +96,14 @@ def beside_host(model: Model, program: Program) -> Program:
     return replace(program, engine=engine, one_pass=engine.compile(work), maps=maps)
 
 
+@per_model
+def near_optimum(model: Model, program: Program) -> Program:
+    """For starts that are placed near an optimum, whose steps are few but costly."""
+    engine = replace(program.engine, controller=program.engine.controller.frugal())
+    one_pass = jit_for_small_arrays(engine.one_pass, program.plan.work)
+    return replace(program, engine=engine, one_pass=one_pass)
+
+
 def is_on_host(inputs: Inputs) -> bool:
     return FIELD in inputs.layout and inputs.layout[FIELD].on_host
 
@@ -87,6 +114,8 @@ def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
     program = program_for(model, choices)
     if program.plan.has_impossible_states(reading.data):
         return prepare(reading, choices._replace(conditional=False))
+    if program.plan.has_tempered_labels(reading.data):
+        return prepare(reading, choices._replace(folds=False))
     if choices.field and program.plan.needs_wider_field(reading.data):
         program = program_for(model, choices._replace(wide=True))
     if program.plan.lacks_innovations(reading.data):

@@ -7,14 +7,18 @@ import numpy as np
 from cvi.blocks.block import Inputs
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.family import FamilyBlock
+from cvi.devices.compile import Ahead
 from cvi.engine.passes import Passes
 from cvi.graph.check.screen import screen
 from cvi.graph.model import Model, per_model
 from cvi.graph.read.arguments import Arguments, ModelFunction, is_float
 from cvi.graph.read.batches import Plate, Subsampling, read_batch, read_subsampling
 from cvi.graph.read.reader import Reading, settled
+from cvi.infer.clustered import Clustered
 from cvi.infer.program import Program, prepare, program_for, recall
+from cvi.infer.relay import Seed
 from cvi.linalg.rebased import Rebased
+from cvi.messages.counts import Entries
 from cvi.plan.batches import (
     Batched,
     is_conditional,
@@ -24,6 +28,7 @@ from cvi.plan.batches import (
     pooled,
 )
 from cvi.plan.choose import Choices, Plan
+from cvi.plan.topics import counts_of
 
 
 class Minibatch(NamedTuple):
@@ -41,6 +46,11 @@ class Route(NamedTuple):
     inputs: Inputs
     minibatch: Minibatch | None
     notes: tuple[str, ...]  # For the plan's table.
+    caveat: str = ""  # For the verdict, unless that is good.
+    seeds: tuple[Seed, ...] = ()  # Where to start, if coordinate ascent has gone first.
+    approached: bool = False  # Whether single gradients find the starts.
+    clustered: Clustered | None = None
+    ahead: Ahead | None = None  # What is compiled early, in place of the audit.
 
 
 def choose_route(
@@ -67,10 +77,18 @@ def choose_route(
         reading = batch_reading(model, arguments, plate)
         found = plan_batch(reading, plate, plan.choices) if reading else None
         if found and globals_of(found.batched.plan, plate) == globals_of(plan, plate):
+            layout = {**found.inputs.layout, **entries_in(plan, merged[1])}
+            found = found._replace(inputs=found.inputs._replace(layout=layout))
             return Route(whole, *merged, found, (found.batched.note,))
         reason = "one batch does not give the same blocks as all rows"
     note = f"Each step reads every row, despite subsample_size: {reason}."
     return Route(whole, program, inputs, None, (note,))
+
+
+def entries_in(plan: Plan, inputs: Inputs) -> dict[str, Entries | None]:
+    """The counts of all rows, from which each batch takes its own."""
+    keys = {term.key for term in counts_of(plan.family_blocks)}
+    return {key: x for key, x in inputs.layout.items() if key in keys}
 
 
 def whole_obstacle(plan: Plan, plates: tuple[Plate, ...], whole: Reading) -> str | None:

@@ -8,8 +8,11 @@ import numpy as np
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import Joint
 from cvi.blocks.priors import Frame
+from cvi.correct.exchange import find_relabellings, mixed_latents, swapped
 from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import first_space, heights, is_large
+from cvi.correct.labelling import Relabelling
+from cvi.devices.sharded import fetch
 from cvi.engine.search import CLEARLY_WORSE, Search
 from cvi.plan.choose import Plan
 
@@ -17,6 +20,7 @@ SCOUT_WORK, SCOUTED = 2e8, (8, 2048)  # A fifth of a second, and the range of po
 WIDTHS = np.array([1.0, 3, 10, 30, 100, 1000])  # For any scale that the data may have.
 MAX_SIZE = 12  # In more dimensions, points that are scattered in all find nothing.
 MAX_STARTS = 3  # Each costs as much as one of the search.
+MAX_PERMUTED = 4  # Components, all 24 of whose orders are tried.
 FAR = 6.0  # Sds from an optimum, beyond those of a typical draw.
 FIRST_SCALES = 1e-3, 1e-7  # Small, so that a peak is not blurred away; less if higher.
 
@@ -84,6 +88,39 @@ def scout(search: Search, plan: Plan, view: View, scan: Scan | None = None) -> N
             return
         score[index], top = -np.inf, max(top, found[index])
         search.attempt(view.moved_to(theta[index], FIRST_SCALES[not lower[index]]))
+
+
+def find_labels(view: View, rng: np.random.Generator) -> tuple[Relabelling, ...]:
+    if is_large(view) or not mixed_latents(view.maps.joint):
+        return ()
+    return find_relabellings(view.maps.joint, view.sums, view.draws(rng, 1))
+
+
+def scout_labellings(search: Search, view: View) -> None:
+    """Add starts at the other labellings that the priors tell apart, but allow."""
+    uneven = [x for x in view.relabellings if len(set(x.classes)) > 1]
+    if not (uneven and view.maps.joint.outer.size):
+        return
+    centre = view.whole().evaluate(np.zeros((1, view.whole().size))).values
+    points = [x.apply(centre, order[None]) for x in uneven for order in crossings(x)]
+    gains = np.array([view.sums(x).total for x in points]) - view.sums(centre).total
+    for index in np.argsort(-gains)[: np.sum(gains > -CLEARLY_WORSE)][:MAX_STARTS]:
+        values = {name: x[0] for name, x in points[index].items()}
+        theta = fetch(view.maps.position(*view.resident, values))
+        optima = (View(view.maps, view.inputs, x.state.q) for x in search.climbs)
+        if not any(is_near(x.outer, theta[None]).item() for x in optima):
+            search.attempt(view.moved_to(theta, FIRST_SCALES[0]))
+
+
+def crossings(relabelling: Relabelling) -> list[np.ndarray]:
+    """The orders that mix the classes, each in another way; of many, only the swaps."""
+    classes = np.array(relabelling.classes)
+    every = range(len(classes))
+    orders = [swapped(len(classes), *x) for x in itertools.combinations(every, 2)]
+    if len(classes) <= MAX_PERMUTED:
+        orders = list(map(np.array, itertools.permutations(every)))
+    distinct = {tuple(classes[order]): order for order in orders}
+    return [order for key, order in distinct.items() if key != relabelling.classes]
 
 
 def landmarks(joint: Joint, frame: Frame) -> tuple[np.ndarray, np.ndarray]:

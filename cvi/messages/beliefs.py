@@ -190,6 +190,16 @@ class Form:
         """Turn a draw from the family into a value of the latent."""
         return self.place(x.astype(int) if self.discrete else x)
 
+    def logits(self, eta: np.ndarray) -> np.ndarray:
+        """Of a discrete latent, on the host: by element, its states in their order."""
+        found = np.pad(np.reshape(eta, (-1, self.num_points - 1)), [(0, 0), (0, 1)])
+        return found[:, ::-1] if type(self.family) is families.Bernoulli else found
+
+    def of_logits(self, logits: np.ndarray) -> np.ndarray:
+        """The inverse of `logits`."""
+        logits = logits[:, ::-1] if type(self.family) is families.Bernoulli else logits
+        return (logits[:, :-1] - logits[:, -1:]).reshape(self.eta_shape)
+
     def log_density(self, eta: Array, x: Array) -> Array:
         """Log q(x) for each member."""
         linear = jnp.sum(eta * self.family.statistics(self.unplace(x)), -1)

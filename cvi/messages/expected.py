@@ -40,6 +40,8 @@ class Expected:
     sampled: tuple[str, ...] = ()
     needs: frozenset[tuple[str, Need]] = frozenset()  # The moments in use, by latent.
 
+    bound = False  # Whether it is only a lower bound, with labels of its own.
+
     @property
     def quadrature(self) -> list[str]:
         return [s.name for s in self.summed if not self.forms[s.name].discrete]
@@ -51,7 +53,9 @@ class Expected:
             form.is_conjugate_to(need) for latent, need in self.needs if latent == name
         )
 
-    def __call__(self, data: Data, values: Values, parameters: Parameters) -> Array:
+    def __call__(
+        self, data: Data, values: Values, parameters: Parameters, layout: Mapping = {}
+    ) -> Array:
         """Evaluate at `values` for the sampled latents and the model's params."""
         values = {
             n: x

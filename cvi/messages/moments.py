@@ -128,7 +128,9 @@ class Moments(ABC):
                 raise NoClosedForm(node.unknowns)
             results = compact.apply(equation, inputs)
             self.values.update(zip(equation.outputs, results, strict=True))
-        return self.values.get(node, node.constant)
+        if (value := self.values.get(node, node.constant)) is None:
+            raise NoClosedForm(node.unknowns)
+        return value
 
     def known(self, node: Node) -> Array:
         return jnp.asarray(self.raw(node), float)

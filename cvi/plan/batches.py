@@ -43,11 +43,16 @@ class Batched:
 
     @cached_property
     def tolerance(self) -> float:
-        """In KL; about a twentieth of an sd in each coordinate."""
+        """In KL; about a twentieth of an sd in each coordinate.
+
+        Topics that start near their optimum may move by half of q's sd, which is itself
+        far below the posterior's.
+        """
         joint = self.plan.joint
         forms = (x.form for x in self.globals if isinstance(x, FamilyBlock))
         size = sum(math.prod(form.eta_shape) for form in forms) + joint.outer.size
-        return 0.005 + 0.002 * (size + (joint.field.packing.size if joint.field else 0))
+        size += joint.field.packing.size if joint.field else 0
+        return 0.005 + (0.1 if self.plan.spectral else 0.002) * size
 
     @property
     def note(self) -> str:
@@ -80,8 +85,7 @@ def local_names(model: Model, plate: Plate) -> list[str]:
 
 def local_blocks(plan: Plan, plate: Plate) -> tuple[FamilyBlock, ...]:
     names = set(local_names(plan.model, plate))
-    blocks = plan.factorised.blocks if plan.factorised else ()
-    return tuple(b for b in blocks if names.intersection(b.sites))
+    return tuple(b for b in plan.family_blocks if names.intersection(b.sites))
 
 
 def is_conditional(plan: Plan) -> bool:

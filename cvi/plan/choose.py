@@ -6,12 +6,15 @@ from functools import cached_property, partial
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
+import jax
 from numpyro.distributions import constraints
 
 from cvi.blocks.block import Block, Inputs
 from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.constants import Constants
+from cvi.blocks.family import FamilyBlock
 from cvi.blocks.joint import OUTER, Joint
+from cvi.blocks.topics import counted_in
 from cvi.devices.sharded import is_sharded
 from cvi.families import Family
 from cvi.graph.analyse.cost import cost, is_bounded
@@ -19,6 +22,7 @@ from cvi.graph.linearize.products import measure
 from cvi.graph.model import Data, Factor, Model, per_model
 from cvi.graph.packing import Packing
 from cvi.graph.supports import unwrapped
+from cvi.labels.opened import mixtures
 from cvi.plan.factorised import Factorised, plan_blocks, wants_blocks
 from cvi.plan.field import find_field, widest_field
 from cvi.plan.forms import Families
@@ -31,6 +35,7 @@ from cvi.plan.joint import (
 from cvi.plan.labels import can_condition, state_check
 from cvi.plan.structure import StructureFinder
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
+from cvi.plan.topics import counts_of, fold, is_tempered, large_tables
 
 Groups = Sequence[Sequence[str]] | None
 
@@ -47,6 +52,8 @@ class Choices(NamedTuple):
     measures: bool = True  # Whether the data will stay, so that those may be measured.
     wide: bool = False  # Whether to take the widest, rather than the safest.
     conditional: bool = True  # Whether it may be conditional on family blocks.
+    opens: bool = False  # Whether mixtures get labels, and so family blocks all round.
+    folds: bool = False  # Whether its sweep may leave out a topic model's labels.
 
     @classmethod
     def of(cls, families: Families | None, groups: Groups) -> "Choices":
@@ -114,6 +121,29 @@ class Plan:
         return max(cost(rows).work, self.joint.cost.work)
 
     @property
+    def family_blocks(self) -> tuple[FamilyBlock, ...]:
+        """The factorised blocks, as they are swept."""
+        blocks = (x for x in self.blocks if isinstance(x, FamilyBlock))
+        return tuple(x for x in blocks if x not in self.joint_blocks)
+
+    @property
+    def rough(self) -> bool:
+        """Whether it is a topic model that is too large to correct, and no more."""
+        return not self.joint.sites and any(x.rough for x in self.family_blocks)
+
+    @property
+    def spectral(self) -> bool:
+        """Whether it is rough, and its topics start from singular vectors."""
+        return self.rough and any(map(counted_in, self.family_blocks))
+
+    @cached_property
+    def folded(self) -> tuple[FamilyBlock, ...]:
+        """The blocks of labels that the sweep leaves out."""
+        swept = {block.name for block in self.blocks}
+        blocks = self.factorised.blocks if self.factorised else ()
+        return tuple(block for block in blocks if block.name not in swept)
+
+    @property
     def joint_blocks(self) -> tuple[Block, ...]:
         return tuple(b for b in self.blocks if set(b.sites) & set(self.joint.sites))
 
@@ -132,9 +162,14 @@ class Plan:
         """The layout that a search begins with, less the field's structure."""
         return {OUTER: self.joint.centring(data)}
 
+    def entries(self, data: Data) -> dict[str, Any]:
+        """The layout of a topic model: its counts, without their zeros."""
+        terms = counts_of(self.family_blocks) if self.choices.folds else ()
+        return {term.key: jax.device_put(term.list_entries(data)) for term in terms}
+
     def inputs(self, data: Data) -> Inputs | None:
         """Pair data with the field's structure; None if the field is too costly."""
-        layout = self.centring(data)
+        layout = self.centring(data) | self.entries(data)
         if not self.find_structure:
             return Inputs(data, layout)
         structure = self.find_structure(data)
@@ -176,6 +211,10 @@ class Plan:
         """Among the labels that the field is conditional on."""
         return bool(self.joint.labels) and not state_check(self.model, self.joint)(data)
 
+    def has_tempered_labels(self, data: Data) -> bool:
+        """Among those that the sweep leaves out."""
+        return any(is_tempered(term, data) for term in counts_of(self.family_blocks))
+
     def table(self, inputs: Inputs) -> Table:
         table = describe_joint(self.joint, inputs.layout.get(FIELD))
         if self.factorised:
@@ -203,7 +242,9 @@ def make_plan(model: Model, choices: Choices) -> Plan:
     held = held_by_family(model, kept, choices)
     members = [block for block in candidates if held.issuperset(block.sites)]
     joint = make_joint(model, kept, field_among(model, kept, choices), members)
-    blocks = (*(factorised.blocks if factorised else ()), *joint_blocks(joint))
+    swept = factorised.blocks if factorised else ()
+    swept = fold(factorised) if factorised and choices.folds else swept
+    blocks = (*swept, *joint_blocks(joint))
     if constants := constant_factors(model):
         blocks += (Constants(model, constants),)
     return Plan(model, joint, factorised, blocks, choices, projection)
@@ -213,11 +254,23 @@ def is_better_cut(
     model: Model, names: tuple[str, ...], kept: Sequence[str], choices: Choices
 ) -> bool:
     """Whether a connected set gets a family block for each latent, and no field."""
+    if choices.opens and (model.summed or mixtures(model, names)):
+        return True
+    if is_topic_model(model, names, choices):
+        return True
     held = held_by_family(model, names, choices)
     too_large = outer_size(model, [*kept, *names], choices) > MAX_OUTER
     if len(held) == len(names) or too_large or wants_blocks(model, names):
         return True
     return bool(held) and not can_join(model, names, kept, choices)
+
+
+def is_topic_model(model: Model, names: tuple[str, ...], choices: Choices) -> bool:
+    """Whether a connected set is one that is too large to correct."""
+    if len(large_tables(model, names)) < 2:
+        return False
+    blocks = by_family(model, names, choices)
+    return any(block.rough for block in fold(blocks)) if blocks else False
 
 
 def can_join(
@@ -251,8 +304,8 @@ def in_model_order(model: Model, names: Collection[str]) -> tuple[str, ...]:
 def by_family(
     model: Model, names: tuple[str, ...], choices: Choices
 ) -> Factorised | None:
-    families = dict(choices.families)
-    return plan_blocks(model, names, families, choices.groups) if names else None
+    settings = dict(choices.families), choices.groups, choices.opens
+    return plan_blocks(model, names, *settings) if names else None
 
 
 def field_among(model: Model, names: Sequence[str], choices: Choices) -> Field | None:
@@ -291,7 +344,7 @@ def components(model: Model, groups: Groups) -> list[tuple[str, ...]]:
 
 
 def check_names(model: Model, choices: Choices) -> None:
-    if not model.latents:
+    if not (model.latents or model.summed):
         raise ValueError(
             f"The model has no latent sites to fit: its sample sites, "
             f"{list(model.factors)}, are all observed. Leave `obs=` off the unknowns, "

@@ -20,8 +20,11 @@ from cvi.graph.analyse.selection import moved
 from cvi.graph.expression import Node, ancestry, derive
 from cvi.graph.model import Factor, Latent, Model
 from cvi.graph.supports import same_support
+from cvi.labels.opened import fitted_factors, opened
 from cvi.messages.beliefs import Form
-from cvi.messages.expected import Expected, expect
+from cvi.messages.chains import term_of
+from cvi.messages.counts import bounded
+from cvi.messages.expected import Expected
 from cvi.plan.forms import (
     Families,
     choose_form,
@@ -118,9 +121,18 @@ def is_factor_model(model: Model, factor: Factor) -> bool:
 
 
 def plan_blocks(
-    model: Model, names: tuple[str, ...], given: Families, blocks: Blocks
+    model: Model,
+    names: tuple[str, ...],
+    given: Families,
+    blocks: Blocks,
+    opens: bool = False,
 ) -> Factorised:
-    """Give each latent a family and each factor a method; no data are read."""
+    """Give each latent a family and each factor a method; no data are read.
+
+    If it `opens` mixtures, their labels get blocks that hold none of the model's sites.
+    """
+    written, model = model, opened(model, names) if opens else model
+    names += tuple(name for name in model.latents if name not in written.latents)
     chosen = given_forms(model, names, given)
     groups = given_groups(model, names, given, blocks)
     grouped = {name for sites in groups.values() for name in sites}
@@ -139,12 +151,13 @@ def plan_blocks(
             if sites[0] in grouped
             else free_form(restated, latent, drawn)
         )
-    terms = tuple(expect(restated, f, forms) for f in restated.factors_of(list(forms)))
+    factors = fitted_factors(restated, list(forms))
+    terms = tuple(bounded(term_of(restated, factor, forms)) for factor in factors)
     order = sweep_order(model, forms, groups)
-    made = make_blocks(model, order, forms, groups, terms)
+    made = make_blocks(written, order, forms, groups, terms)
     reasons = {name: "chosen by the user" for name in (*chosen, *grouped)}
     return Factorised(
-        restated, made, terms, describe_blocks(model, made, terms, reasons)
+        restated, made, terms, describe_blocks(written, made, terms, reasons)
     )
 
 
@@ -237,6 +250,7 @@ def make_blocks(
             blocks=names,
             starter=Starter(latent, forms[latent], mine),
             noisy=noisy,
+            hidden=latent not in (*model.latents, *groups),
         )
         blocks.append(block)
     return tuple(blocks)
@@ -292,5 +306,6 @@ def method(term: Expected) -> FactorRow:
     summed = [selection.name for selection in term.summed]
     moments = [latent for latent in term.forms if latent not in summed]
     parts = [f"a sum over {', '.join(summed)}"] * bool(summed)
+    parts += ["responsibilities within a sum"] * term.bound
     parts += [f"moments of {', '.join(moments)}"] * bool(moments)
     return FactorRow(name, CLOSED_FORM, "; ".join(parts))

@@ -17,9 +17,11 @@ from cvi.families import Family
 from cvi.families.verify import broken_law
 from cvi.graph.model import Latent, Model
 from cvi.graph.supports import same_support
+from cvi.labels.opened import fitted_factors
 from cvi.messages.algebra import Formula
 from cvi.messages.beliefs import Belief, Form, Need, Statistic
-from cvi.messages.expected import Expected, expect
+from cvi.messages.chains import term_of
+from cvi.messages.expected import Expected
 
 # The longest axis to keep dense because a sum runs over it. Each member then has 5,150
 # parameters, and a Cholesky factorisation in every step.
@@ -91,7 +93,10 @@ def survey(model: Model, names: Sequence[str]) -> list[Expected]:
     def believe(form: Any, eta: Array, m: Array) -> Any:
         return Belief(form, eta, m) if form.discrete else Anything(form)
 
-    return [expect(model, factor, forms, believe) for factor in model.factors_of(names)]
+    return [
+        term_of(model, factor, forms, believe)
+        for factor in fitted_factors(model, names)
+    ]
 
 
 def discrete_form(latent: Latent) -> Form:

@@ -45,7 +45,7 @@ def make_joint(
     def exact(terms: Sequence[Expected]) -> tuple[Expected, ...]:
         """Those on the members alone that need no draws."""
         own = (x for x in terms if x.factor.name in model.factors and not x.sampled)
-        return tuple(term for term in own if held.issuperset(term.forms))
+        return tuple(x for x in own if held.issuperset(x.forms) and not x.bound)
 
     members = [replace(b, terms=exact(b.terms), owned=exact(b.owned)) for b in members]
     return Joint(model, outer, factors, field, tuple(members))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from cvi.blocks.joint import Joint
+from cvi.blocks.labels import VISITS
 from cvi.devices.batching import batch_size, batched
 from cvi.devices.compile import jit
 from cvi.graph.expression import ancestry
@@ -17,7 +18,9 @@ from cvi.graph.model import Data, Latent, Model, Values, per_model
 from cvi.graph.packing import Packing
 from cvi.graph.primitives import INDEXED_MOVEMENT
 
-MOST_STATES = 256  # Of all labels jointly; the weights' draws visit each a few times.
+# Of all labels jointly: so many always, and more while the draws that visit each a few
+# times take a few seconds.
+FEW_STATES, MOST_STATES, VISITS_WORK = 256, 4096, 1e10
 # A message to labels solves the field in each state of each. So many are always
 # affordable, and more while their work stays below that of a few steps.
 FEW_SOLVES, SOLVES_WORK = 8, 1e7
@@ -26,7 +29,8 @@ FEW_SOLVES, SOLVES_WORK = 8, 1e7
 def can_condition(joint: Joint, labels: Sequence[Latent]) -> bool:
     """They must be few, and not the labels of a mixture of the field's latents."""
     counts = [(max(x.num_states or math.inf, 2), x.node.size) for x in labels]
-    few = sum(size * math.log2(k) for k, size in counts) <= math.log2(MOST_STATES)
+    most = np.clip(VISITS_WORK / VISITS / joint.cost.work, FEW_STATES, MOST_STATES)
+    few = sum(size * math.log2(k) for k, size in counts) <= math.log2(most)
     solves = sum(size * k for k, size in counts)
     affordable = solves <= max(FEW_SOLVES, SOLVES_WORK / joint.cost.work)
     return few and affordable and not index_the_field(joint, [x.name for x in labels])

@@ -1,6 +1,8 @@
 """A fitted posterior is a product of parts, which need neither model nor data."""
 
+import copy
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -33,3 +35,13 @@ class Part(ABC):
     @abstractmethod
     def marginal(self, site: str) -> Distribution | None:
         """One site's distribution, if it has a closed form."""
+
+
+class Deferred(ABC):
+    """A field of a part that is computed only if it is read, saved or pickled."""
+
+    @abstractmethod
+    def value(self) -> Any: ...
+
+    def __reduce__(self) -> tuple:
+        return copy.copy, (self.value(),)

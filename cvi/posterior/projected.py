@@ -1,5 +1,6 @@
 """Draws whose latents also have marginals in named families."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -7,8 +8,9 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
+from cvi.devices.scope import working
 from cvi.posterior.marginals import Bounded, Members
-from cvi.posterior.part import Draws, Part
+from cvi.posterior.part import Deferred, Draws, Part
 
 DRAWS = 8000  # Behind a marginal, whose mean they give to about 0.01 sd.
 MAX_DRAWN = 20_000_000  # The numbers in those draws: 160 MB.
@@ -20,7 +22,7 @@ class Projected(Part):
     """A marginal is the member of its family that is nearest to `whole`, in KL."""
 
     whole: Part
-    families: tuple[Members | Bounded, ...]  # Any member of each.
+    families: Iterable[Members | Bounded]  # Any member of each.
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -39,3 +41,17 @@ class Projected(Part):
             draws = self.sample(rng, int(np.clip(MAX_DRAWN // size, 200, DRAWS)))
             return part.matching(draws).marginal(site)
         return None
+
+
+@dataclass(frozen=True, eq=False)
+class LazyFamilies(Deferred):
+    """To choose them takes a good part of a small fit's time."""
+
+    choose: Callable[[], tuple[Members | Bounded, ...]]
+
+    def __iter__(self) -> Iterator[Members | Bounded]:
+        return iter(self.value())
+
+    def value(self) -> tuple[Members | Bounded, ...]:
+        with working():
+            return self.choose()

@@ -34,7 +34,9 @@ from cvi.linalg.sparse.structure import SparseFactor
 from cvi.linalg.updated import UpdatedFactor
 from cvi.plan.table import FactorRow, LatentRow, Table
 from cvi.posterior.interpolated import Interpolated
+from cvi.posterior.labelled import Labelled
 from cvi.posterior.marginals import Bounded, Members
+from cvi.posterior.part import Deferred
 from cvi.posterior.particles import DrawnField, Particles
 from cvi.posterior.posterior import Posterior
 from cvi.posterior.projected import Projected
@@ -68,6 +70,7 @@ TYPES: dict[str, type] = {
     "part.bounded": Bounded,
     "part.particles": Particles,
     "part.drawn_field": DrawnField,
+    "part.labelled": Labelled,
     "part.interpolated": Interpolated,
     "part.projected": Projected,
     "precision.dense": DenseFactor,
@@ -114,6 +117,8 @@ CUSTOM = "custom."  # Followed by the name of a user's family.
 
 def encode(x: Any, arrays: list[np.ndarray]) -> Any:
     """Turn a value into JSON, and append the arrays in it to `arrays`."""
+    if isinstance(x, Deferred):
+        x = x.value()
     if isinstance(x, np.generic):
         x = x.item()
     if isinstance(x, np.ndarray | jax.Array):

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.distributions import biject_to
@@ -51,7 +52,8 @@ def kernel(posterior: Posterior, source: Source, options: dict[str, Any]) -> NUT
     if len(inside) < 10:
         raise ValueError("The fit's draws lie on a bound, so NUTS cannot start there.")
     matrix = inverse_mass(free[inside], wanted)
-    start = {name: drawn.latents[name][inside[0]] for name in names}
+    # A scan may index these with a tracer, which a NumPy array refuses.
+    start = {name: jnp.array(drawn.latents[name][inside[0]]) for name in names}
     defaults = {
         "init_strategy": init_to_value(values=start),
         "inverse_mass_matrix": {names: matrix},

@@ -127,11 +127,11 @@ def test_a_factorisation_sweep_is_coordinate_ascent(x64):
 @pytest.mark.slow
 def test_the_mixture_recovers_its_components():
     x, labels, means = mixture.simulate_gaussian_mixture(60, 2, 3, seed=2)  # Far apart.
-    fit = run(mixture.gaussian_mixture, x, 3)
+    fit = run(mixture.gaussian_mixture, x, 3, blocks=[("weights",)])
     found = np.asarray(fit.marginal("z").logits).argmax(1)
     assert len(set(zip(labels, found, strict=True))) == 3 == len(set(found))
     np.testing.assert_allclose(fit.marginal("mu").loc[found], means[labels], atol=0.7)
-    assert "several modes" in fit.diagnostics.reason  # The labels can be permuted.
+    assert "one labelling" in fit.diagnostics.reason
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Family blocks beside a field, against posteriors that are summed on a grid."""
 
 import itertools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -168,15 +167,14 @@ def test_coupled_labels_keep_a_mode_several_changes_away(seed):
     before = np.pad(states[:, :-1], [(0, 0), (1, 0)])
     logs += stats.bernoulli.logpmf(states, np.array(stay)[before]).sum(axis=1)
     truth = special.softmax(logs) @ states[:, 3]
-    fit = cvi.CVI(chain, progress_bar=False)
-    with warnings.catch_warnings(action="ignore"):
-        fit = fit.run(jax.random.key(seed), y)
-    assert blocks(fit)["a"] == "field" and 0.3 < truth < 0.9
-    assert fit.sample(KEY, 4000)["z"][:, 3].mean() == pytest.approx(truth, abs=0.15)
+    fit = cvi.CVI(chain, progress_bar=False).run(jax.random.key(seed), y)
+    assert blocks(fit)["z"] == "labels" and fit.diagnostics.verdict == "good"
+    assert 0.3 < truth < 0.9
+    assert fit.sample(KEY, 4000)["z"][:, 3].mean() == pytest.approx(truth, abs=0.03)
 
 
 @pytest.mark.slow
-def test_a_state_that_the_data_rule_out_leaves_the_labels_to_mean_field():
+def test_a_state_that_the_data_rule_out_has_no_share_in_the_sum():
     def inflated(y):
         b = sample("b", dist.Normal(0, 1.5))
         with plate("site", len(y)):
@@ -187,5 +185,5 @@ def test_a_state_that_the_data_rule_out_leaves_the_labels_to_mean_field():
     rows = 0.7 * stats.poisson.pmf(y[:, None], np.exp(b)) + 0.3 * (y == 0)[:, None]
     truth = special.softmax(np.log(rows).sum(0) + stats.norm.logpdf(b, 0, 1.5)) @ b
     fit = run(inflated, y)
-    assert blocks(fit)["b"] == "q(b)"
+    assert blocks(fit)["z"] == "labels" and fit.diagnostics.verdict == "good"
     assert fit.marginal("b").mean == pytest.approx(truth, abs=0.04)

@@ -59,6 +59,8 @@ def say(name, result):
 
 
 def run(model, data, seed=0, **options):
+    if model is mixture:  # Coordinate ascent, on one device as on a mesh.
+        options["blocks"] = [("weight",)]
     fitter = cvi.CVI(model, num_starts=2, progress_bar=False, **options)
     return fitter.run(jax.random.key(seed), **data)
 

@@ -15,6 +15,7 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import cvi
+from cvi.devices import threads
 from cvi.devices.scope import working
 from cvi.engine.search import Search
 from cvi.graph.read.reader import read
@@ -100,7 +101,7 @@ def test_the_plan_and_the_verdict_name_the_plate(fitted):
 def test_a_fit_repeats_whatever_the_threads_and_compiles_once(
     fitted, monkeypatch, caplog
 ):
-    monkeypatch.setattr(apart, "MAX_THREADS", 1)
+    monkeypatch.setattr(threads, "MAX_THREADS", 1)
     with jax.log_compiles():
         again = fit(spreads, Y, SEEN)
     assert not [r for r in caplog.records if "Compiling" in r.getMessage()]
@@ -211,7 +212,7 @@ def test_closed_forms_are_not_split():
 
 
 @pytest.mark.slow
-def test_parts_with_two_modes_or_no_posterior_are_named_and_the_rest_are_right():
+def test_a_part_keeps_two_modes_and_one_without_a_posterior_is_named():
     def model(square, direct):
         with plate("unit", 6):
             x = sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))
@@ -221,12 +222,14 @@ def test_parts_with_two_modes_or_no_posterior_are_named_and_the_rest_are_right()
     units = np.arange(6)
     result = fit(model, units != 4, ~np.isin(units, [1, 4]))
     assert result.diagnostics.verdict == "bad"
-    assert failing(result) == "unit[1], unit[4]"
-    assert "The other 4 may be trusted" in result.diagnostics.reason
+    assert failing(result) == "unit[4]"
+    assert "The other 5 may be trusted" in result.diagnostics.reason
     (x,), _ = grid(np.linspace(-3, 3, 3000))
     logs = stats.norm.logpdf(4, x**2, 0.1) + stats.norm.logpdf(2, x, 0.5)
-    draws = result.sample(KEY, 4000)["x"][:, [0, 2, 3, 5]]
-    assert_reference_grade(draws, x, softmax(logs, axis=0))
+    draws = result.sample(KEY, 4000)["x"]
+    assert_reference_grade(draws[:, [0, 2, 3, 5]], x, softmax(logs, axis=0))
+    assert np.mean(draws[:, 1] > 0) == pytest.approx(0.5, abs=0.05)
+    np.testing.assert_allclose(np.abs(draws[:, 1]), 2, atol=0.15)
 
 
 @pytest.mark.slow

@@ -187,17 +187,20 @@ def test_a_mean_and_an_sd_for_each_group_have_the_posterior_of_a_grid():
 
 
 @pytest.mark.slow
-def test_loadings_and_scores_that_can_both_change_sign_are_not_trusted():
+def test_loadings_and_scores_that_can_both_change_sign_keep_both():
     def model(y):
         mean = normal("loading", 20) * normal("score", 30)[:, None]
         numpyro.sample("y", dist.Normal(mean, scale()), obs=y)
 
     rng = np.random.default_rng(2)
     y = rng.normal(np.outer(rng.normal(size=30), rng.normal(size=20)), 0.5)
-    with pytest.warns(UserWarning, match="several modes"):
-        fit = fitted(model, y)
+    fit = fitted(model, y)
     assert in_field(fit.plan) == {"loading", "score"}
+    assert fit.diagnostics.verdict == "good"
     assert "signs of 'loading', 'score'" in fit.diagnostics.reason
+    draws = fit.sample(jax.random.key(1), 4000)
+    signs = np.sign(draws["loading"][:, 2]), np.sign(draws["score"][:, 3])
+    assert abs(signs[0].mean()) < 0.1 and abs(np.mean(signs[0] * signs[1])) == 1
 
 
 def scaled_design(y):

@@ -211,6 +211,7 @@ def test_a_flat_elbo_that_never_converges_is_corrected_all_the_same(monkeypatch)
     assert not found.converged and found.diagnostics.verdict == "good"
 
 
+@pytest.mark.slow
 def test_starts_that_never_converge_are_still_compared(monkeypatch):
     monkeypatch.setattr("cvi.blocks.gaussian.GaussianBlock.tolerance", 0.0)
 
@@ -218,7 +219,7 @@ def test_starts_that_never_converge_are_still_compared(monkeypatch):
         x = numpyro.sample("x", dist.Normal(0, 10))
         numpyro.sample("y", dist.Normal(jnp.abs(x), 0.01), obs=3.0)
 
-    assert "several modes" in fit(model, max_steps=200).diagnostics.reason
+    assert "2 modes" in fit(model, max_steps=200).diagnostics.reason
 
 
 @pytest.mark.slow

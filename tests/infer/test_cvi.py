@@ -231,8 +231,7 @@ def test_a_mode_far_from_the_origin_is_not_overlooked():
         modes = dist.Normal(jnp.array([20.0, 60.0]), 3)
         numpyro.sample("a", dist.MixtureSameFamily(weights, modes))
 
-    with pytest.warns(UserWarning, match="several modes"):
-        a = fit(model).sample(KEY, 4000)["a"]
+    a = fit(model).sample(KEY, 4000)["a"]
     assert a[a > 40].mean() == pytest.approx(60, abs=0.5)
     assert np.mean(a > 40) == pytest.approx(0.7, abs=0.04)
 

@@ -317,7 +317,8 @@ def test_a_streamed_mixture_labels_the_batch_that_it_is_given():
 @pytest.mark.filterwarnings("ignore:Verdict")
 def test_lda_finds_the_topics():
     words, truth = simulate_documents(1000, 30, 3, 40)
-    fit = run(batched.lda, words, 3, 40, 100, num_starts=1, max_steps=30)
+    fit = run(batched.lda, words, 3, 40, 100)
+    assert fit.converged and fit.num_steps < 30
     found = np.asarray(fit.marginal("phi").mean)
     assert np.abs(found[:, None] - truth).sum(axis=2).min(axis=0).max() < 0.1
     assert fit.sample(KEY, 2)["z"].shape == (2, 1000, 30)

@@ -1,5 +1,6 @@
 """Sub-models that share no latent are fitted and judged one by one."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -14,9 +15,9 @@ from tests.infer.test_apart import KEY, assert_reference_grade, fit, grid
 Y = np.array([0.5, 1.0, 3.0])
 
 
-def unrelated(square, y):
+def unrelated(square, y, link=jnp.square):
     x = sample("x", dist.Normal(0, 2))
-    sample("square", dist.Normal(x**2, 0.1), obs=square)
+    sample("square", dist.Normal(link(x), 0.1), obs=square)
     with plate("unit", 3):
         scale = sample("scale", dist.HalfNormal(2))
         sample("y", dist.Laplace(0, scale), obs=y)
@@ -43,8 +44,17 @@ def test_a_sub_model_beside_closed_forms_stays_with_them():
 
 
 @pytest.mark.slow
-def test_the_one_that_fails_is_named_and_the_others_are_right():
+def test_a_sub_model_keeps_two_modes():
     result = fit(unrelated, 4.0, Y)
+    x = result.sample(KEY, 4000)["x"]
+    assert result.diagnostics.verdict == "good"
+    assert np.mean(x > 0) == pytest.approx(0.5, abs=0.05)
+    np.testing.assert_allclose(np.abs(x), 2, atol=0.15)
+
+
+@pytest.mark.slow
+def test_the_one_that_fails_is_named_and_the_others_are_right():
+    result = fit(unrelated, 0.1, Y, jnp.sqrt)  # NaN below zero.
     assert result.diagnostics.verdict == "doubtful"
     for words in (
         "'x' is doubtful",
@@ -53,7 +63,7 @@ def test_the_one_that_fails_is_named_and_the_others_are_right():
     ):
         assert words in result.diagnostics.reason
     assert result.marginal("rate").concentration == pytest.approx(5)
-    assert result.plan == cvi.explain(unrelated, 4.0, Y)
+    assert result.plan == cvi.explain(unrelated, 0.1, Y, jnp.sqrt)
 
 
 @pytest.mark.slow

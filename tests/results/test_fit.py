@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC
 from scipy import stats
 
@@ -134,6 +135,23 @@ def test_nuts_takes_the_start_and_the_metric(grouped):
     for name in ("slope", "tau", "effect"):
         error = mcmc.get_samples()[name].mean(0) - draws[name].mean(0)
         assert np.all(np.abs(error) < 0.3 * draws[name].std(0))
+
+
+@pytest.mark.slow
+def test_nuts_starts_where_a_scan_indexes_a_latent(fitted):
+    def model(group):
+        mean = numpyro.sample("mean", dist.Normal(0, 1).expand([2]).to_event(1))
+
+        def step(carry, own):
+            numpyro.sample("y", dist.Normal(mean[own], 1), obs=1.0)
+            return carry, None
+
+        scan(step, 0, group)
+
+    group = np.array([0, 1, 1])
+    kernel = fitted(model, group).to_nuts()
+    state = kernel.init(KEY, 10, model_args=(group,), model_kwargs={})
+    assert np.isfinite(state.potential_energy)
 
 
 def test_nuts_with_a_diagonal_metric(fitted):

@@ -18,6 +18,7 @@ FITS = [name for name in FILES if not name.endswith(".draws.npz")]
 SINCE_VERSION_2 = {
     "part.drawn_field",
     "part.interpolated",
+    "part.labelled",
     "part.projected",
     "precision.rebased",
     "precision.basis",

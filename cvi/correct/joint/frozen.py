@@ -44,6 +44,9 @@ class Frozen(NamedTuple):
         near = v.clip(-REACH, REACH)
         return self.mean + v @ self.slopes + near**2 @ self.bends, near @ self.stretches
 
+    def centre(self, theta: Array) -> Array:
+        return self.mean if self.origin is None else self.moved(theta)[0]
+
     @property
     def has_funnel(self) -> bool:
         """Whether a tenth of the field widens fast with θ, as it will go on to do."""

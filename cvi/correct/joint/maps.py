@@ -15,11 +15,14 @@ from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.joint import Joint
 from cvi.blocks.summary import concentrate, log_fitted, summarise
+from cvi.correct.exchange import sums
 from cvi.correct.joint.frozen import stake
+from cvi.correct.joint.hops import pin_modes
 from cvi.correct.joint.probe import probe
 from cvi.correct.joint.profile import profile
 from cvi.correct.joint.transport import (
     lone_gaussian,
+    position,
     rounding,
     transport,
     tried,
@@ -28,7 +31,7 @@ from cvi.correct.joint.transport import (
 from cvi.correct.walk import Passage, Walk, transitions
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size, batched
-from cvi.devices.compile import jit
+from cvi.devices.compile import jit, jit_for_small_arrays
 from cvi.devices.sharded import is_sharded
 from cvi.graph.analyse.cost import cost, is_bounded
 from cvi.graph.analyse.hoist import hoist
@@ -49,8 +52,8 @@ class Maps:
     compile: Callable[..., Any] = jit
     put: Callable[[Tree], Tree] = to_device
     probing: float | None = None  # The work to optimise `probe` for.
-    # One for q's own map, and one for a frozen map.
-    gradients: LRUCache = field(default_factory=lambda: LRUCache(2))
+    # For q's own map and a frozen one; and again, with cells of a few sizes.
+    gradients: LRUCache = field(default_factory=lambda: LRUCache(8))
 
     @cached_property
     def work(self) -> float:
@@ -166,6 +169,27 @@ class Maps:
             return log_fitted(self.joint, inputs, q, theta)
 
         return self.over_points(one, 0)
+
+    @cached_property
+    def sums(self) -> Wrapped:
+        return self.compile(partial(sums, self.joint), FEW * self.work)
+
+    @cached_property
+    def slope(self) -> Wrapped:
+        """The log density of one dense θ, with its gradient."""
+
+        def density(inputs: Inputs, q: Q, theta: Array) -> Array:
+            return self.joint.search_density(inputs, q, self.joint.point(theta, {}))
+
+        return jit_for_small_arrays(jax.value_and_grad(density, 2), self.work)
+
+    @cached_property
+    def position(self) -> Wrapped:
+        return self.compile(partial(position, self.joint), 0)
+
+    @cached_property
+    def pin_modes(self) -> Wrapped:
+        return self.compile(partial(pin_modes, self.joint), FEW * self.work)
 
     @cached_property
     def profile(self) -> Wrapped:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from cvi.blocks.block import Inputs, Messages, Q
 from cvi.blocks.conditional import FIELD, Field, Refit
 from cvi.blocks.joint import Joint
+from cvi.correct.joint.transport import in_cell
 from cvi.devices.arrays import AnyArray
 from cvi.devices.batching import select
 from cvi.engine.update import update
@@ -47,6 +48,7 @@ def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Probe:
     """Probe θ, with pseudo-observations of its own."""
     placed = joint.place(inputs, q, theta)
     values, density = placed.values, joint.density(joint.factors, inputs.data, placed)
+    density = in_cell(inputs, q, values, density)
     outer, field = {name: values[name] for name in joint.outer.names}, joint.field
     assert field
     if joint.outer.size and field.likelihoods:

@@ -8,10 +8,14 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to, constraints
 
+from cvi.blocks.angles import on_circles, turned
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.conditional import FIELD
-from cvi.blocks.joint import Joint
+from cvi.blocks.hierarchy import moments, prior_moments
+from cvi.blocks.joint import OUTER, Joint
+from cvi.correct.cells import CELL
 from cvi.correct.joint.frozen import Frozen
+from cvi.correct.joint.hops import HOPS
 from cvi.correct.joint.outcome import has_closed_form
 from cvi.graph.analyse.rounding import rounding_error
 from cvi.graph.model import Values
@@ -47,6 +51,10 @@ def latents(
             guiding = damp(joint, inputs, q, values) if damped else values
             fixed = Frozen(*field.condition(inputs, guiding, q[FIELD])[:2])
         x, stretch = fixed.place(theta, noise)
+        if HOPS in q:
+            drawn = x, fixed.centre(theta), noise
+            x, gain = q[HOPS].apply(field, inputs.data, values, q[FIELD], *drawn)
+            stretch += gain
         # A lone Gaussian that may be stored is in the latents already.
         free, restating = (
             field.free(inputs.data, values, x)
@@ -65,7 +73,15 @@ def transport(
     values, log_jacobian = latents(joint, damped, inputs, q, fixed, point)
     model = joint.model
     density = model.log_density(model.factors_of(joint.sites), inputs.data, values)
+    density = in_cell(inputs, q, values, density)
     return density + log_jacobian, {name: values[name] for name in joint.sites}
+
+
+def in_cell(inputs: Inputs, q: Q, values: Values, density: Any) -> Any:
+    """Of several modes, the share of the one that is being corrected."""
+    if CELL not in q:
+        return density
+    return density + q[CELL].log_share(on_circles(inputs.layout, values))
 
 
 def tried(
@@ -93,10 +109,26 @@ def unplace(joint: Joint, inputs: Inputs, q: Q, _: None, x: Array) -> tuple[Arra
         support = model.evaluate(
             model.latents[name].support, inputs.data, q.get(PARAMS, {})
         )
-        inverse = jnp.ravel(biject_to(support).inv(value))
+        inverse = jnp.ravel(
+            biject_to(support).inv(turned(inputs.layout, name, value, -1))
+        )
         free.append(jnp.where(jnp.all(support.check(value)), inverse, jnp.nan))
     theta = jnp.concatenate(free)
     return theta, joint.place(inputs, q, theta).log_jacobian + 0 * theta.sum()
+
+
+def position(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Array:
+    """The θ at which the outer latents have these values."""
+    model, known, theta = joint.model, {**q.get(PARAMS, {}), **values}, []
+    for name in joint.outer.names:
+        support = model.evaluate(model.latents[name].support, inputs.data, known)
+        free = biject_to(support).inv(turned(inputs.layout, name, values[name], -1))
+        if name in joint.effects:
+            prior = prior_moments(model, name, inputs.data, known)
+            mean, variance = moments(*prior, inputs.layout[OUTER][name])
+            free = (free - mean) / jnp.sqrt(variance)
+        theta.append(jnp.ravel(free))
+    return jnp.concatenate(theta)
 
 
 def rounding(

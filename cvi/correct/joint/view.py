@@ -1,7 +1,7 @@
 """One fitted q, and the spaces that the compiled maps make of it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -12,19 +12,25 @@ from cvi.blocks.conditional import FIELD
 from cvi.blocks.gaussian import Gaussian
 from cvi.blocks.joint import OUTER
 from cvi.blocks.summary import places
+from cvi.correct.cells import CELL, Cell
 from cvi.correct.chains import with_walk
+from cvi.correct.exchange import Sums
 from cvi.correct.joint.frozen import PROBES, Frozen, Stake, freeze
+from cvi.correct.joint.hops import HOPS, Hops
 from cvi.correct.joint.maps import Maps
 from cvi.correct.joint.transport import (
     firm,
 )
+from cvi.correct.labelling import Pivot, Relabelling, fold
 from cvi.correct.space import Draws, Points, Space, join_draws, log_normal
 from cvi.correct.walk import Passage, Walk
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size
 from cvi.devices.sharded import fetch, is_sharded
+from cvi.graph.analyse.cost import ALONE
 
 MAX_BATCH = 512  # Points in one call, beyond which its overhead no longer counts.
+MODE_DRAWS = 256  # Their range, near ±2.8 sds, marks out a mode.
 GRADIENT = 3  # The work of a gradient, in evaluations.
 # A frozen map's squared distance from q's own, in sds, that chains hardly feel.
 MAX_MISFIT = 1.0
@@ -38,6 +44,10 @@ class View:
     inputs: Inputs
     q: Q
     frozen: Frozen | None = None  # In place of q's own map, which is then not used.
+    relabellings: tuple[Relabelling, ...] = ()
+    pivots: tuple[Pivot, ...] = ()  # Of those that have exchangeable components.
+    cell: Cell | None = None  # Of several modes, the share of this one.
+    hops: Hops | None = None  # To the other modes of single groups.
 
     @cached_property
     def outer(self) -> Gaussian:
@@ -74,9 +84,11 @@ class View:
     @cached_property
     def resident(self) -> tuple[Inputs, Q]:
         """On the device, since chains make thousands of calls."""
+        extras = {CELL: self.cell, HOPS: self.hops}
+        q = {**self.q, **{name: x for name, x in extras.items() if x}}
         if any(map(is_sharded, self.inputs.data)):
-            return self.inputs, self.q
-        return self.maps.put((self.inputs, self.q))
+            return self.inputs, q
+        return self.maps.put((self.inputs, q))
 
     @cached_property
     def centre(self) -> Frozen:
@@ -164,7 +176,9 @@ class View:
         joint, inner = self.maps.joint, self.maps.joint.field
         size = joint.outer.size + (inner.packing.size if inner else 0)
         rough = size if inner and inner.likelihoods else joint.outer.size
-        batch = batch_of(max(joint.cost.width / 4, self.work / 200), MAX_BATCH)
+        # However wide, cheap points share a call, which pays to allocate its arrays.
+        width = min(joint.cost.width / 4, self.work / 20)
+        batch = batch_of(max(width, self.work / 200), MAX_BATCH)
 
         def evaluate(noise: np.ndarray) -> Points:
             far = np.abs(noise).max(axis=1, initial=0) > self.maps.reach
@@ -183,7 +197,10 @@ class View:
             heavy,
             is_lost=lost,
             log_fitted=self.log_fitted,
-        )
+            labels=tuple(joint.labels),
+            fold=partial(fold, self.pivots) if self.pivots else None,
+            serial=joint.cost.width == ALONE and not inner,
+        ).in_one_labelling()
 
     def with_gradients(self) -> Space:
         space, arguments = self.whole(), (*self.resident, self.fixed)
@@ -193,7 +210,8 @@ class View:
         def follow(walk: Walk) -> Passage:
             return jax.tree.map(np.asarray, program(*self.resident, shared, walk))
 
-        return with_walk(replace(space, work=GRADIENT * self.work), follow)
+        space = with_walk(replace(space, work=GRADIENT * self.work), follow)
+        return space.in_one_labelling()
 
     def collapsed(self) -> Space:
         """Of θ alone, with the field integrated out; `extra` is each `Probe`."""
@@ -218,6 +236,25 @@ class View:
             is_lost=self.noise_is_lost,
             log_fitted=self.log_fitted,
         )
+
+    def sums(self, draws: Draws) -> Sums:
+        """The model's own density at the first of some draws."""
+        first = {name: x[0] for name, x in draws.items()}
+        return Sums(*fetch(self.maps.sums(*self.resident, first)))
+
+    def draws(self, rng: np.random.Generator, n: int) -> Draws:
+        """Of q."""
+        space = self.whole()
+        return space.evaluate(rng.standard_normal((n, space.size))).values
+
+    def labelled(
+        self, relabellings: tuple[Relabelling, ...], rng: np.random.Generator
+    ) -> "View":
+        """Keep to the labelling that q lies in."""
+        exchangeable = [x for x in relabellings if x.count > 1]
+        draws = self.draws(rng, MODE_DRAWS) if exchangeable else {}
+        pivots = tuple(Pivot.of(x, draws) for x in exchangeable)
+        return replace(self, relabellings=relabellings, pivots=pivots)
 
     def outer_values(self, noise: np.ndarray) -> Draws:
         return self.call(self.maps.place, self.point(noise), MAX_BATCH)

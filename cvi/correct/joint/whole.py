@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 from jax.stages import Wrapped
 
+from cvi.blocks.labels import VISITS
 from cvi.correct.correction import AIM, MAX_STORED, Corrector
 from cvi.correct.error import DISTINCT, ENOUGH_ESS, Report
+from cvi.correct.exchange import mixed_latents
 from cvi.correct.joint.collapsed import correct_collapsed, on_grid
 from cvi.correct.joint.fenced import is_fenced_in, weigh_fenced
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, has_closed_form
@@ -28,12 +30,13 @@ def is_costly(view: View) -> bool:
 
 def is_large(view: View) -> bool:
     """Whether the field is costly, and can be integrated out at each θ."""
-    return is_costly(view) and view.maps.joint.plain and view.lossless
+    plain = view.maps.joint.plain and not view.hops
+    return is_costly(view) and plain and view.lossless
 
 
 def is_closed(view: View) -> bool:
     """Whether q is one Gaussian, which may stand for the posterior."""
-    return has_closed_form(view.maps.joint) and view.lossless
+    return has_closed_form(view.maps.joint) and view.lossless and not view.hops
 
 
 def first_space(view: View) -> Space:
@@ -43,6 +46,14 @@ def first_space(view: View) -> Space:
 
 def first_calls(view: View) -> list[tuple[Wrapped, tuple]]:
     """The programs that this fit is sure to need, with arguments of the right types."""
+    calls, latents = first_maps(view), view.maps.joint.model.latents
+    if mixed_latents(view.maps.joint) and not is_large(view):
+        values = {x: np.zeros(latents[x].shape) for x in view.maps.joint.sites}
+        calls.append((view.maps.sums, (view.inputs, view.q, values)))
+    return calls
+
+
+def first_maps(view: View) -> list[tuple[Wrapped, tuple]]:
     maps, space, leading = view.maps, first_space(view), (view.inputs, view.q)
     points = np.zeros((space.batch, space.size))
     if (
@@ -95,7 +106,9 @@ def correct_joint(view: View, corrector: Corrector) -> Outcome:
         return found
     weighing = view.freezing[0] if is_costly(view) and not joint.labels else view
     space = weighing.whole()
-    sample, report = corrector.weigh(space, sample or corrector.first_draws(space))
+    sample = sample or corrector.first_draws(space)
+    sample = corrector.extend(space, sample, VISITS * joint.states)
+    sample, report = corrector.weigh(space, sample)
     if not report.meets(corrector.aim):
         if found := by_outer_alone(view, corrector, sample):
             return found
@@ -143,6 +156,8 @@ def by_outer_alone(view: View, corrector: Corrector, sample: Sample) -> Outcome 
     """A grid loses nothing on a Gaussian field, if it holds all that `sample` saw."""
     field = view.maps.joint.field
     if not (field and field.solved) or is_large(view) or not view.lossless:
+        return None
+    if view.pivots:  # A grid would not keep to one labelling.
         return None
     found = on_grid(view, corrector, corrected=True)
     if not (found and isinstance(found.part, Interpolated)):

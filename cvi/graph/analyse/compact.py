@@ -4,12 +4,16 @@ With one class k standing in for every row's label z, `precision[z]` is one matr
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import lax
 
 from cvi.graph.analyse.axes import MIXED, carried
 from cvi.graph.expression import Equation, NodeValue
+
+LENGTHS = {"gather": "slice_sizes", "slice": "limit_indices"}
+LENGTHS |= {"dynamic_slice": "slice_sizes"}
 
 
 def expand(x: NodeValue, shape: tuple[int, ...]) -> NodeValue:
@@ -36,26 +40,29 @@ def apply(equation: Equation, values: Sequence[NodeValue]) -> Sequence[NodeValue
     if equation.name == "reshape" and constant:
         full = enumerate(equation.outputs[0].shape)
         return [values[0].reshape([1 if a in constant else n for a, n in full])]
-    return equation(*values)
+    return shortened(equation, shapes[0])(*values)
+
+
+def shortened(equation: Equation, shape: Sequence[int]) -> Equation:
+    """The same on a shorter operand, if its parameters hold that operand's lengths."""
+    if not (key := LENGTHS.get(equation.name)):
+        return equation
+    params = {**equation.params, key: tuple(map(min, equation.params[key], shape))}
+    return replace(equation, source=equation.source.replace(params=params))
 
 
 def constant_axes(
     equation: Equation, values: Sequence[NodeValue]
 ) -> dict[int, list[tuple[int, int]]]:
     """Find the result's axes along which no operand varies, and their sources."""
-    if equation.name in ("slice", "dynamic_slice"):  # Their parameters hold lengths.
-        return {}
     sources: dict[int, list[tuple[int, int]]] = {}
     for operand, node in enumerate(equation.inputs):
         for axis, length in enumerate(node.shape):
             if length > 1:
                 result = carried(equation.source, operand, axis)
                 sources.setdefault(result, []).append((operand, axis))
-    sized = [MIXED]
-    if equation.name == "gather":
-        sized += equation.params["dimension_numbers"].offset_dims
     return {
         result: places
         for result, places in sources.items()
-        if result not in sized and all(values[i].shape[a] == 1 for i, a in places)
+        if result != MIXED and all(values[i].shape[a] == 1 for i, a in places)
     }

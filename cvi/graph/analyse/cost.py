@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from cvi.devices.batching import LAPACK
+from cvi.devices.batching import LAPACK, MEMORY
 from cvi.graph.expression import Node, ancestry, computes
 
 # These figures are rough guesses: they share out effort, and are in no density.
 ASSUMED_TRIPS = 100  # Of a `while` loop, whose shapes do not tell.
 OVERHEAD = 100  # Of any evaluation, so that none is free.
+ALONE = 4 * MEMORY  # A width that no batch has room for, so that arrays stay in cache.
 # The work for each element, in additions, of the primitives that take more than one.
 PRICES = {"lgamma": 30, "digamma": 30, "erf": 10, "erfc": 15, "pow": 15}
 PRICES |= {"exp": 5, "log": 8, "log1p": 8, "logistic": 8, "tanh": 8, "gather": 3}
@@ -31,6 +32,8 @@ def cost(nodes: Sequence[Node]) -> Cost:
     """The cost of what must be repeated for each value of the unknowns."""
     equations = [e for e in ancestry(nodes) if e.outputs and e.outputs[0].unknowns]
     sizes = [node.size for equation in equations for node in equation.outputs]
+    if computes(nodes, "custom_vmap_call"):  # It takes one value at a time anyway.
+        sizes.append(ALONE)
     return Cost(
         sum(work(e.source) for e in equations) + OVERHEAD, max(sizes, default=1)
     )

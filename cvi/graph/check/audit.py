@@ -66,6 +66,8 @@ class Audit:
         """NumPyro's side, which is traced anew for every fit."""
 
         def reference(data: Data, values: Values) -> dict[str, tuple]:
+            if self.model.summed:  # NumPyro has no such density; the whole is audited.
+                return {}
             function = handlers.seed(as_arrays(whole_plates(self.reading.function)), 0)
             args, kwargs = self.reading.arguments(data)
             with isolated():
@@ -164,7 +166,7 @@ def compile_sums(model: Model, reference: Reference) -> Wrapped:
         found = {}
         for name in dict.fromkeys([*theirs, *rows]):
             ours = rows.get(name, 0.0)
-            absent = 0.0 if sites.is_written(name) else jnp.sum(ours)
+            absent = 0.0 if theirs and sites.is_written(name) else jnp.sum(ours)
             total, inside = theirs.get(name, (absent, True))
             found[name] = total, jnp.sum(ours), jnp.sum(jnp.abs(ours)), inside
         return found

@@ -33,6 +33,10 @@ CAUSES = {
     "common cause is sqrt, log or a division in the unused branch of jnp.where: make "
     "the argument safe too, as in jnp.sqrt(jnp.where(x > 0, x, 1.0))",
 }
+NO_STATE = (
+    "in some row no state of {} gives a finite density. Correct the data, widen the "
+    "range of those states, or constrain the latents that its parameters come from"
+)
 
 
 def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, float]:
@@ -47,6 +51,8 @@ def diagnose(model: Model, data: Data, rng: np.random.Generator) -> tuple[str, f
     (name, cause, parameter), _ = found.most_common(1)[0]
     kind = model.factors[name].kind.__name__
     reason = CAUSES[cause].format(kind=kind, parameter=parameter)
+    if model.summed and kind == "Unit" and cause == "density":
+        reason = NO_STATE.format(list(model.summed))
     return f"Site {name!r} cannot be fitted: {reason}.", found.total() / POINTS
 
 

@@ -13,7 +13,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from numpyro.distributions.discrete import ZeroInflatedLogits, ZeroInflatedProbs
 from scipy import sparse
+
+from cvi.graph.read.components import given_matrix, mixture_parts
 
 Terms = dict[str, Any]
 
@@ -75,16 +78,21 @@ def has_traced_graph(d: Any) -> bool:
 
 
 def of_mixture(d: Any, value: Array) -> Terms:
-    """The centres of scalar components, along the last axis."""
+    """Its parts, and the centres of scalar components, along the last axis."""
     same = type(d) is dist.MixtureSameFamily
+    found = mixture_parts(d) if same else {}
     parts = [d.component_distribution] if same else d.component_distributions
     locs = [x.loc for x in parts if "loc" in x.arg_constraints]
     if d.event_shape or not locs:
-        return {}
+        return found
     peaks = (
         jnp.atleast_1d(locs[0]) if same else jnp.stack(jnp.broadcast_arrays(*locs), -1)
     )
-    return {"peaks": peaks}
+    return {"peaks": peaks, **found}
+
+
+def of_zero_inflated(d: Any, value: Array) -> Terms:
+    return mixture_parts(d)
 
 
 def of_chi_square(d: Any, value: Array) -> Terms:
@@ -97,9 +105,8 @@ def of_wishart(d: Any, value: Array) -> Terms:
 
 
 def with_matrix(d: Any, value: Array) -> Terms:
-    """Add the matrix that the model passed, which is the first that `d` stored."""
-    names = ("precision_matrix", "covariance_matrix", "scale_tril")
-    name = next(name for name in vars(d) if name in names)
+    """Add the matrix that the model passed."""
+    name = given_matrix(d)
     return of_multivariate_normal(d, value) | {f"given_{name}": getattr(d, name)}
 
 
@@ -115,6 +122,9 @@ TERMS: dict[type, Callable[[Any, Array], Terms]] = {
     dist.CAR: of_conditional_autoregression,
     dist.MixtureSameFamily: of_mixture,
     dist.MixtureGeneral: of_mixture,
+    ZeroInflatedProbs: of_zero_inflated,
+    ZeroInflatedLogits: of_zero_inflated,
+    dist.ZeroInflatedPoisson: of_zero_inflated,
     dist.Chi2: of_chi_square,
     dist.Wishart: of_wishart,
     dist.InverseWishart: of_wishart,

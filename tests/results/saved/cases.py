@@ -171,6 +171,13 @@ def surface(y):
     numpyro.sample("y", dist.Normal(height), obs=y)
 
 
+def labelled(y):
+    share = numpyro.sample("share", dist.Beta(2, 2))
+    with numpyro.plate("rows", len(y)):
+        z = numpyro.sample("z", dist.Bernoulli(share))
+        numpyro.sample("y", dist.Normal(z), obs=y)
+
+
 class Case(NamedTuple):
     model: Callable
     arguments: tuple
@@ -211,6 +218,7 @@ CASES = {
     "projected": Case(spread, (wave(2),), {"families": {"tau": families.Gamma}}),
     "skewed": Case(skewed, (np.zeros(3, int),)),
     "trend": Case(trend, (YEARS, (YEARS - 2020) ** 2)),
+    "labelled": Case(labelled, (wave(6),)),
     "surface": Case(surface, (wave(64, 64),)),
 }
 

@@ -1,0 +1,1 @@
+"""Discrete latents, summed out of a model and drawn given the rest."""
