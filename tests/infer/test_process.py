@@ -15,7 +15,9 @@ from cvi.correct.correction import Corrector
 from cvi.devices.scope import working
 from cvi.engine.passes import BatchSearch
 from cvi.engine.search import Search
+from cvi.infer import modes
 from cvi.infer.interrupts import Interrupts
+from models import hard, labels
 
 KEY = jax.random.key(0)
 Y = np.random.default_rng(0).normal(1, 2, 40)
@@ -94,6 +96,26 @@ def test_an_interrupt_in_the_last_step_of_a_fit_by_batches_keeps_it(monkeypatch)
     with pytest.warns(UserWarning, match="interrupted"):
         result = fit(10)
     assert result.sample(KEY)["mu"].mean() == pytest.approx(Y.mean(), abs=0.1)
+
+
+@pytest.mark.slow
+def test_an_interrupted_fit_has_its_labels_and_can_go_on(monkeypatch):
+    whole = cvi.CVI(labels.chain, progress_bar=False).run(KEY)
+    interrupt(monkeypatch, Corrector, "watch", lambda *_: True, send)
+    with pytest.warns(UserWarning, match="interrupted before it was corrected"):
+        result = cvi.CVI(labels.chain, progress_bar=False).run(KEY)
+    assert set(np.unique(result.sample(KEY)["state"])) == {0, 1, 2}
+    again = cvi.CVI(labels.chain, init=result, progress_bar=False).run(KEY)
+    assert again.diagnostics.verdict == "good"
+    assert again.log_evidence == pytest.approx(whole.log_evidence, abs=0.05)
+
+
+@pytest.mark.slow
+def test_an_interrupt_in_the_search_for_modes_leaves_a_doubtful_fit(monkeypatch):
+    interrupt(monkeypatch, modes, "list_modes", lambda *_: True, send)
+    with pytest.warns(UserWarning, match="interrupted"):
+        result = cvi.CVI(hard.unknown_sign, progress_bar=False).run(KEY, Y + 3, 0.3)
+    assert result.diagnostics.verdict == "doubtful"
 
 
 def test_an_interrupt_that_was_turned_into_another_error_is_restored():
