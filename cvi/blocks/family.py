@@ -86,9 +86,7 @@ class FamilyBlock(Block):
     def tolerance(self) -> float:
         """A large topic model creeps on for long, inside its posterior's spread."""
         size = np.prod(self.form.eta_shape).item()
-        if self.rough:
-            return 0.01 + 0.002 * size
-        return 0.01 + 0.002 * size if self.noisy else 1e-6 + 1e-8 * size
+        return 0.01 + 0.002 * size if self.noisy or self.rough else 1e-6 + 1e-8 * size
 
     def start(
         self, inputs: Inputs, rng: np.random.Generator, attempt: int

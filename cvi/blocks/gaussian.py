@@ -41,13 +41,18 @@ class Gaussian(NamedTuple):
         size = len(mean)
         return cls(mean, scale * np.eye(size), np.array(size * np.log(scale)))
 
+    @property
+    def sd(self) -> Any:
+        """Of each entry; on the host or in a trace."""
+        return self.mean.__array_namespace__().linalg.norm(self.root, axis=1)
+
     def entropy(self) -> Array:
         return self.log_det + self.mean.size * np.log(2 * np.pi * np.e).item() / 2
 
     def separation(self, other: "Gaussian") -> Array:
         """In the narrower one's sds, so that a spike differs from a slab around it."""
         xp = self.mean.__array_namespace__()  # On the host or in a trace.
-        a, b = (xp.linalg.norm(g.root, axis=1) for g in (self, other))
+        a, b = self.sd, other.sd
         return xp.max(xp.hypot(self.mean - other.mean, (a - b) / 2) / xp.minimum(a, b))
 
 

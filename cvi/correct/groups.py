@@ -25,9 +25,7 @@ FAINT = 1e-6  # The least share of a mode that is kept. At another θ it may hav
 class Corrected(NamedTuple):
     view: View
     outcome: Outcome
-    lacking: tuple[
-        str, ...
-    ] = ()  # Entries of the field with a mode that the draws lack.
+    lacking: tuple[str, ...] = ()  # Entries of the field with a mode that draws lack.
     hopping: tuple[str, ...] = ()  # Those with several modes, which they keep.
 
 

@@ -54,14 +54,13 @@ def survey_mirrors(
     if not audit or (joint.plain and not fragile):
         return Mirrors(outcome)
     draws, params = part.sample(rng, DRAWS), fetch(view.q.get(PARAMS, {}))
-    trials = try_flips(audit, joint, draws, params)
+    marked = sided(joint, draws)
+    trials = try_flips(audit, marked, draws, params)
     drawn = isinstance(part, Particles) and not part.layout
     exact = EXACT if keep and drawn and not view.pivots else 0
     high = (x for x, gain in trials if gain > -CLEARLY_WORSE / 2 and abs(gain) >= exact)
     lacking = tuple(next(high, ()))
-    flips = independent(
-        (x for x, gain in trials if abs(gain) < exact), sided(joint, draws)
-    )
+    flips = independent((x for x, gain in trials if abs(gain) < exact), marked)
     if not flips:
         return Mirrors(outcome, (), lacking)
     assert isinstance(part, Particles)
@@ -83,10 +82,9 @@ def sided(joint: Joint, draws: Draws) -> Flip:
 
 
 def try_flips(
-    audit: Audit, joint: Joint, draws: Draws, params: Values
+    audit: Audit, marked: Flip, draws: Draws, params: Values
 ) -> list[tuple[Flip, float]]:
     """Each flip of some one-sided entry, with what the log density gains by it."""
-    marked = sided(joint, draws)
     flips = (x for x in candidates(marked) if any((x[n] & marked[n]).any() for n in x))
     trials = [{}, *itertools.islice(flips, MOST_TRIALS)]
     points = {

@@ -19,9 +19,8 @@ from cvi.correct.space import Draws, join_draws
 from cvi.correct.survey import TIED, describe
 from cvi.posterior.particles import Particles
 
-MOST_FAILURES = (
-    2  # Heavy modes that miss their limits, after which no more are corrected.
-)
+# Heavy modes that miss their limits, after which no more are corrected.
+MOST_FAILURES = 2
 DRAWS = 4  # For each of the aim, of a mode that is held as Gaussians.
 FEWEST_DRAWS = 100  # Of a mode, however large.
 
@@ -79,14 +78,12 @@ def as_particles(
     part, report, rng = outcome.part, outcome.report, corrector.rng
     size = sum(x.size for x in part.sample(rng, 1).values())
     most = max(MAX_STORED // (size * modes), FEWEST_DRAWS)
-    if isinstance(part, Particles) and not part.layout and len(part.weights) <= most:
-        return part, report
-    count = (
-        most
-        if isinstance(part, Particles) and not part.layout
-        else DRAWS * corrector.aim
-    )
-    count = int(min(count, most))
+    if isinstance(part, Particles) and not part.layout:
+        if len(part.weights) <= most:
+            return part, report
+        count = int(most)
+    else:
+        count = int(min(DRAWS * corrector.aim, most))
     ess = report.ess and report.ess._replace(
         value=1 / (1 / report.ess.value + 1 / count)
     )

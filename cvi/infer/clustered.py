@@ -123,9 +123,8 @@ def by_entry(
     counts = np.bincount(entry := entry[entry >= 0], minlength=size)
     if not counts.any():
         return None
-    if np.all(
-        counts == counts[0]
-    ):  # As in a row of a table, each has the same columns.
+    # As in a row of a table, each then has the same columns.
+    if np.all(counts == counts[0]):
         return values[np.argsort(entry, kind="stable")].reshape(size, -1)
     sums = [np.bincount(entry, x, size) for x in values.T]
     return np.transpose(sums / np.maximum(counts, 1))

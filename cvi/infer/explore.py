@@ -118,7 +118,7 @@ class Atlas:
         failures = 0
         for guess in guesses:
             if all(guess.separation(x.view.outer) > APART for x in self.optima):
-                scale = min(FIRST_SCALES[0], np.linalg.norm(guess.root, axis=1).min())
+                scale = min(FIRST_SCALES[0], guess.sd.min())
                 start = replace(
                     self.first, inputs=self.search.inputs, q=self.search.best.state.q
                 )
@@ -175,10 +175,10 @@ def crosses(own: Gaussian, others: list[Gaussian]) -> tuple[np.ndarray, np.ndarr
 
     They have one entry of another mode or of the mirror image, or lie a period further.
     """
-    mean, sd = np.asarray(own.mean), np.linalg.norm(own.root, axis=1)
+    mean, sd = np.asarray(own.mean), np.asarray(own.sd)
     found = [(mean, sd), *((2 * mean - x.mean, sd) for x in others)]
     for other in (own._replace(mean=-mean), *others):
-        theirs = np.linalg.norm(other.root, axis=1)
+        theirs = other.sd
         gaps = np.hypot(mean - other.mean, (sd - theirs) / 2) / np.minimum(sd, theirs)
         for taken in np.eye(len(mean), dtype=bool)[gaps > APART]:
             found.append(

@@ -135,7 +135,7 @@ class Call:
         plan = route.program.plan
         if not is_dense(plan):
             return route
-        whole = self.labelled or with_labels(plan.model)
+        whole = self.labelled or all_opened(plan.model)
         return route._replace(
             clustered=find_clustered(whole, plan.joint, self.reading.data)
         )
@@ -170,7 +170,7 @@ def is_dense(plan: Plan) -> bool:
 
 
 @per_model
-def with_labels(model: Model) -> Model:
+def all_opened(model: Model) -> Model:
     return opened(model, tuple(model.latents))
 
 

@@ -26,7 +26,7 @@ def find_turns(search: Search, view: View) -> dict[str, Turn]:
     high = (x for x in search.climbs if x.elbo > search.best.elbo - CLEARLY_WORSE)
     optima = [View(view.maps, view.inputs, x.state.q).outer for x in high]
     means = np.array([x.mean for x in optima])
-    sds = np.array([np.linalg.norm(x.root, axis=1) for x in optima])
+    sds = np.array([x.sd for x in optima])
     places, spreads = expit(means), (expit(means + sds) - expit(means - sds)) / 2
     offsets = np.abs(places - 0.5)
     cut = np.any((0.5 - offsets < NEAR * spreads) & (offsets > CENTRAL), axis=0)

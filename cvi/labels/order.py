@@ -35,9 +35,7 @@ class Piece(NamedTuple):
 
     table: int
     rows: np.ndarray
-    cells: (
-        np.ndarray
-    )  # For each row, its step times the number of units, plus its unit.
+    cells: np.ndarray  # By row: its step times the number of units, plus its unit.
     axes: tuple[int, ...]  # By slot: among the neighbours, then the steps' lanes.
 
 

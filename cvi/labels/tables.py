@@ -15,13 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvi.graph.analyse.compact import apply
+from cvi.graph.analyse.compact import apply, compactly
 from cvi.graph.expression import (
     Equation,
     Known,
     Node,
     NodeValue,
-    ancestry,
     ancestry_until,
     derive,
     inlined,
@@ -114,7 +113,7 @@ def table_of(slots: Slots, names: frozenset[str]) -> Node:
     def table(values: list[Array]) -> Array:
         known = dict(zip(given, values, strict=True))
         return tabulated(
-            slots, lambda copies: compactly([slots.rows], known | copies)[0]
+            slots, lambda copies: compactly([slots.rows], known | copies, guarded)[0]
         )
 
     return derive(table, given)
@@ -138,24 +137,11 @@ def tabulated(slots: Slots, rows: Callable[[dict[Node, Array]], Array]) -> Array
     return function(*map(np.array, slots.states))
 
 
-def compactly(wanted: Sequence[Node], known: Known) -> list[NodeValue]:
-    values = dict(known)
-
-    def read(node: Node) -> NodeValue:
-        return values.get(node, node.constant)
-
-    for equation in ancestry(wanted, known):
-        results = guarded(equation, list(map(read, equation.inputs)))
-        for node, result in zip(equation.outputs, results, strict=True):
-            values.setdefault(node, result)
-    return list(map(read, wanted))
-
-
 def guarded(equation: Equation, values: list[NodeValue]) -> Sequence[NodeValue]:
     """Apply an equation, so that a state with no probability has no NaN gradient."""
     if is_weighted_log(equation):
         known = dict(zip(equation.inputs, values, strict=True))
-        return compactly(inlined(equation), known)
+        return compactly(inlined(equation), known, guarded)
     if equation.name not in POLES:
         return apply(equation, values)
     pole = values[0] == POLES[equation.name]

@@ -3,14 +3,14 @@
 With one class k standing in for every row's label z, `precision[z]` is one matrix.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import lax
 
 from cvi.graph.analyse.axes import MIXED, carried
-from cvi.graph.expression import Equation, NodeValue
+from cvi.graph.expression import Equation, Known, Node, NodeValue, ancestry
 
 LENGTHS = {"gather": "slice_sizes", "slice": "limit_indices"}
 LENGTHS |= {"dynamic_slice": "slice_sizes"}
@@ -41,6 +41,18 @@ def apply(equation: Equation, values: Sequence[NodeValue]) -> Sequence[NodeValue
         full = enumerate(equation.outputs[0].shape)
         return [values[0].reshape([1 if a in constant else n for a, n in full])]
     return shortened(equation, shapes[0])(*values)
+
+
+def compactly(
+    wanted: Sequence[Node], known: Known, by: Callable[..., Sequence[NodeValue]] = apply
+) -> list[NodeValue]:
+    """Compute nodes as compact arrays, with each equation applied `by` a function."""
+    values = dict(known)
+    for equation in ancestry(wanted, known):
+        results = by(equation, [values.get(x, x.constant) for x in equation.inputs])
+        for node, result in zip(equation.outputs, results, strict=True):
+            values.setdefault(node, result)
+    return [values.get(x, x.constant) for x in wanted]
 
 
 def shortened(equation: Equation, shape: Sequence[int]) -> Equation:

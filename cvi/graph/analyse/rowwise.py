@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvi.graph.analyse import compact
 from cvi.graph.analyse.axes import MIXED, follow
-from cvi.graph.expression import Known, Node, NodeValue, ancestry, ancestry_until
+from cvi.graph.analyse.compact import compactly
+from cvi.graph.expression import Node, NodeValue, ancestry_until
 from cvi.graph.model import Data, Factor, Latent, Model, Values
 
 
@@ -96,13 +96,3 @@ class Rowwise:
 def lines_up(node: Node, axis: int, rows: Mapping[Node, int]) -> bool:
     ends = zip(follow(node, axis, list(rows)), rows.values(), strict=True)
     return all(end in (None, wanted) for end, wanted in ends)
-
-
-def compactly(wanted: Sequence[Node], known: Known) -> list[NodeValue]:
-    """Compute nodes as compact arrays."""
-    values = dict(known)
-    for equation in ancestry(wanted, known):
-        inputs = [values.get(x, x.constant) for x in equation.inputs]
-        results = compact.apply(equation, inputs)
-        values = dict(zip(equation.outputs, results, strict=True)) | values
-    return [values.get(x, x.constant) for x in wanted]
