@@ -69,6 +69,7 @@ MEMBERS = {
         elbo
         elbo_trace
         num_steps
+        history
         converged
         log_evidence
         log_evidence_error
@@ -209,4 +210,4 @@ def test_a_fit_hands_back_these_objects(loaded):
     assert fit.plan.factors[0]._fields == ("factor", "method", "why")
     assert type(cvi.explain(case.model, *case.arguments)) is type(fit.plan)
     assert str(fit.diagnostics).startswith("Verdict: exact. ")
-    assert fit._history._fields == ("elbos", "rates", "kept")
+    assert " ".join(fit.history) == "start step elbo step_size seconds kept"

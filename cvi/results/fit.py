@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from cvi.posterior.posterior import Posterior, generator
 from cvi.results import archive, export, nuts, plot, summary
 from cvi.results.drawn import Drawn
 from cvi.results.guide import FittedGuide
+from cvi.results.history import History
 from cvi.results.outline import DETERMINISTIC, LATENT, requested, with_role
 from cvi.results.predict import predict
 from cvi.results.signature import retrace, sign, verify
@@ -29,14 +30,7 @@ from cvi.results.vectorise import copies
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class History(NamedTuple):
-    """The ELBO and the step size at each step of each start."""
-
-    elbos: list[np.ndarray]
-    rates: list[np.ndarray]
-    kept: int
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +66,15 @@ class Fit:
     def num_steps(self) -> int:
         """The steps of the start that was kept."""
         return len(self.elbo_trace)
+
+    @property
+    def history(self) -> "DataFrame":
+        """A row for each step of each start, both counted from 1.
+
+        The columns are `start`, `step`, `elbo`, `step_size`, `seconds` (since the run
+        began; NaN if not recorded) and `kept`.
+        """
+        return self._history.frame()
 
     @property
     def guide(self) -> Callable[..., dict[str, Array]]:
@@ -206,7 +209,7 @@ class Fit:
 
     def plot_convergence(self) -> "Figure":
         """Plot each start's ELBO and step size, and return the matplotlib figure."""
-        return plot.convergence(*self._history)
+        return plot.convergence(self._history)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fit, without its training data, to one file for `cvi.load`."""
@@ -217,13 +220,14 @@ class Fit:
         params = self._posterior.params
         if params and signature and retrace(source.function, signature.arguments)[0]:
             params = {name: archive.as_saved(x) for name, x in params.items()}
+        history = {k: x for k, x in self._history._asdict().items() if x is not None}
         content = {
             "posterior": replace(self._posterior, params=params),
             "elbo": float(self.elbo),
             "converged": bool(self.converged),
             "diagnostics": self.diagnostics,
             "plan": self.plan,
-            "history": self._history._asdict(),
+            "history": history,
             "record": source.record,
             "signature": signature,
             "resume": self._resume,

@@ -1,17 +1,16 @@
 """A picture of how a fit converged."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from cvi.results.history import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def convergence(
-    elbos: Sequence[np.ndarray], rates: Sequence[np.ndarray], kept: int
-) -> "Figure":
+def convergence(history: History) -> "Figure":
     try:
         from matplotlib import pyplot, ticker
     except ImportError as error:
@@ -19,6 +18,7 @@ def convergence(
             "Plots need matplotlib: pip install 'numpyro-cvi[plot]'."
         ) from error
 
+    elbos, rates, kept, _ = history
     figure, (above, below) = pyplot.subplots(2, sharex=True, layout="constrained")
     # A start can be millions of nats away, so show the gap, on a logarithmic scale.
     final = elbos[kept][-1]

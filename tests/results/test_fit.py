@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from numpyro.infer import MCMC
 from scipy import stats
 
 import cvi
+from cvi.results.history import History
+from tests.results.saved.cases import CASES, FOLDER
 
 KEY = jax.random.key(1)
 
@@ -164,5 +167,27 @@ def test_nuts_with_a_diagonal_metric(fitted):
 
 @pytest.mark.slow
 def test_import_is_light():
-    code = "import sys, cvi; assert not {'arviz', 'matplotlib'} & set(sys.modules)"
+    code = (
+        "import sys, cvi; assert not {'arviz', 'matplotlib', 'pandas'} & {*sys.modules}"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_history_has_a_row_for_each_step_of_each_start(grouped, tmp_path):
+    elbos, rates = (
+        [np.array([-9.0, -7]), np.array([-5.0])],
+        [np.ones(2), np.ones(1) / 2],
+    )
+    history = History(elbos, rates, 1, [np.array([1.0, 2]), np.array([3.0])])
+    replace(grouped.fit, _history=history).save(tmp_path / "fit.npz")
+    assert cvi.load(tmp_path / "fit.npz", grouped.model).history.to_dict("list") == {
+        "start": [1, 1, 2],
+        "step": [1, 2, 1],
+        "elbo": [-9, -7, -5],
+        "step_size": [1, 1, 0.5],
+        "seconds": [1, 2, 3],
+        "kept": [False, False, True],
+    }
+    old = CASES["dual"].load(FOLDER / "1" / "dual.npz")
+    assert old.history.seconds.isna().all()
+    np.testing.assert_array_equal(old.history.query("kept").elbo, old.elbo_trace)
