@@ -157,6 +157,13 @@ def ancestry_until(
     return [found[time] for time in sorted(found)]
 
 
+def inputs_of(
+    wanted: Sequence[Node], stop: Callable[[Node], bool] = lambda _: False
+) -> set[Node]:
+    """Some nodes, and all that they are computed from, as far back as `stop`."""
+    return {*wanted, *(x for e in ancestry_until(wanted, stop) for x in e.inputs)}
+
+
 def computes(wanted: Iterable[Node], name: str) -> bool:
     """Whether a primitive has a part, at any depth, in computing some nodes."""
     sources = (equation.source for equation in ancestry(wanted))

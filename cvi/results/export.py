@@ -4,22 +4,18 @@ import importlib
 import importlib.metadata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 
 from cvi.graph import host
-from cvi.graph.expression import derive
-from cvi.graph.model import Factor
 from cvi.graph.read.arguments import named_arrays
 from cvi.posterior.part import Draws
+from cvi.results.call import Call
 from cvi.results.drawn import Drawn
-from cvi.results.outline import LATENT, OBSERVED, Outline, with_role
-from cvi.results.predict import Call
+from cvi.results.likelihood import event_axes, observations
+from cvi.results.outline import LATENT, Outline, with_role
 from cvi.results.source import Source
 
 ArvizData = Any  # A `DataTree` for ArviZ 1, or an `InferenceData` for earlier versions.
@@ -30,28 +26,6 @@ BY_OBSERVATION = (
     "prior_predictive",
     "posterior_predictive",
 )
-
-
-def observations(source: Source) -> dict[str, Factor]:
-    """The observed sites, less `factor` sites and those that are masked out whole."""
-    assert source.model
-    observed = with_role(source.record.outline, OBSERVED)
-    factors = (source.model.factors[name] for name in observed)
-    return {f.name: f for f in factors if f.kind is not dist.ImproperUniform}
-
-
-def event_axes(factor: Factor) -> tuple[int, ...]:
-    """The axes of a factor's rows that `to_event` made part of one observation."""
-    return tuple(range(len(factor.event_shape) - factor.event_dim, 0))
-
-
-def log_likelihood(drawn: Drawn) -> Draws:
-    nodes = {
-        name: derive(partial(jnp.sum, axis=event_axes(factor)), factor.log_prob)
-        for name, factor in observations(drawn.source).items()
-    }
-    found = drawn.compute(nodes)
-    return {name: found[name] for name in nodes}
 
 
 def data_groups(source: Source) -> tuple[dict[str, Draws], dict[str, np.ndarray]]:
@@ -85,12 +59,10 @@ def data_groups(source: Source) -> tuple[dict[str, Draws], dict[str, np.ndarray]
 def rerun(drawn: Drawn, names: list[str]) -> Draws:
     """Run the training call from the drawn latents, or from the prior without any."""
     source, outline = drawn.source, drawn.source.record.outline
-    assert source.arguments
     for name in with_role(outline, LATENT):
         if name not in drawn.latents and outline[name].kind == "ImproperUniform":
             raise ValueError(f"The prior of {name!r} is improper, so it has no draws.")
-    call = Call(source.function, source.arguments, outline, list(drawn.latents))
-    return call.simulate(names, drawn)
+    return Call(source, list(drawn.latents)).simulate(names, drawn)
 
 
 def prior_groups(drawn: Drawn, sites: list[str]) -> dict[str, Draws]:

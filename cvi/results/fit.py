@@ -18,7 +18,7 @@ from cvi.devices.scope import working
 from cvi.plan.table import Table
 from cvi.posterior.part import Draws
 from cvi.posterior.posterior import Posterior, generator
-from cvi.results import archive, export, nuts, plot, summary
+from cvi.results import archive, export, likelihood, nuts, plot, summary
 from cvi.results.drawn import Drawn
 from cvi.results.guide import FittedGuide
 from cvi.results.history import History
@@ -127,6 +127,20 @@ class Fit:
             drawn = self._draw(generator(rng_key), num_samples)
             return predict(drawn, (args, kwargs), return_sites)
 
+    def log_likelihood(
+        self, rng_key: Array, *args: Any, num_samples: int = 1000, **kwargs: Any
+    ) -> dict[str, np.ndarray]:
+        """Score the observations in `*args` and `**kwargs`: by site, draw and row.
+
+        The latents are those of `sample` with the same key; new groups and new rows
+        draw theirs from the prior, as in `predict`. So the log of a row's mean
+        likelihood over the draws is its predictive density. A masked row gets 0, a
+        scaled one is scaled, and `factor` sites are left out.
+        """
+        with working():
+            drawn = self._draw(generator(rng_key), num_samples)
+            return likelihood.score(drawn, (args, kwargs))
+
     def print_summary(
         self, prob: float = 0.9, exclude_deterministic: bool = True
     ) -> None:
@@ -179,9 +193,9 @@ class Fit:
                 data, counted = export.data_groups(source)
                 groups |= data
                 if log_likelihood:
-                    groups["log_likelihood"] = export.log_likelihood(drawn)
+                    groups["log_likelihood"] = likelihood.log_likelihood(drawn)
             if posterior_predictive:
-                observed = list(export.observations(source))
+                observed = list(likelihood.observations(source))
                 groups["posterior_predictive"] = export.rerun(drawn, observed)
             if prior or prior_predictive:
                 found = export.prior_groups(drawn, list(groups["posterior"]))

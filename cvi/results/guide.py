@@ -12,8 +12,9 @@ from jax import Array
 
 from cvi.graph.read.sites import as_executed
 from cvi.posterior.posterior import Posterior
-from cvi.results.outline import LATENT, OBSERVED, PARAM, Outline, with_role
-from cvi.results.predict import LEFT_IN, Call
+from cvi.results.call import Call
+from cvi.results.outline import LATENT, PARAM, Outline, with_role
+from cvi.results.predict import LEFT_IN, left_in
 from cvi.results.source import Source
 from cvi.results.vectorise import copies
 
@@ -32,8 +33,9 @@ class FittedGuide:
         if key is None:
             raise ValueError("Fit.guide needs a key: wrap it in numpyro.handlers.seed.")
         call = Call.checked(self._source, (args, kwargs))
-        observed = with_role(call.outline, OBSERVED)
-        if observed and numpyro.get_mask() is False:  # As it is under `Predictive`.
+        call.warn(call.outline)
+        # The mask is False under `Predictive`.
+        if numpyro.get_mask() is False and (observed := left_in(call)):
             warnings.warn(LEFT_IN.format(observed) + RETURNED, stacklevel=2)
         first, second = jax.random.split(key)
         values = self._posterior.draw(first) | copies(self._posterior.params)

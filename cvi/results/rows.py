@@ -2,9 +2,9 @@
 
 import hashlib
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import jax
 import jax.core
@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cvi.graph.analyse.axes import ABSENT, MIXED, follow
-from cvi.graph.model import Model
+from cvi.graph.expression import Node, inputs_of
+from cvi.graph.model import Data, Model
 from cvi.results.outline import LATENT, OBSERVED, Outline, SiteOutline, with_role
 
 # How a latent with an entry for each observation is tied to the rows.
@@ -75,15 +76,41 @@ def is_along_table(latent: SiteOutline, observed: SiteOutline) -> bool:
     return len(rows) > 1 and (plated or latent.shape[:1] == rows[:1] != (1,))
 
 
+def find_masks(
+    model: Model, data: Data, arrays: Mapping[str, ArrayLike]
+) -> dict[str, set[str]]:
+    """The arguments that only mask or scale, each with the sites that it acts on.
+
+    They choose among the rows, and so do not make them new.
+    """
+    factors = model.factors.values()
+    weighing = {f.name: inputs_of([f.weight]) for f in factors if f.weight}
+
+    def is_flag(node: Node) -> bool:
+        return node.aval.dtype == bool
+
+    others = inputs_of([x for f in factors for x in f.parameters])
+    others |= set(filterfalse(is_flag, inputs_of([f.value for f in factors], is_flag)))
+    masks = {}
+    for key, array in arrays.items() if weighing else ():
+        pairs = zip(model.data, data, strict=True)
+        nodes = {node for node, x in pairs if np.array_equal(x, array)}
+        sites = {name for name, found in weighing.items() if nodes & found}
+        if sites and not nodes & others:
+            masks[key] = sites
+    return masks
+
+
 def outdated(
     ties: dict[str, str],
     checksums: dict[str, Checksum],
     before: Outline,
     now: Outline,
     arrays: Mapping[str, ArrayLike],
-) -> list[str]:
-    """List the latents that were fitted to other rows, and warn of any doubt."""
-    names = []
+    masks: Mapping[str, set[str]],
+) -> tuple[list[str], dict[str, str]]:
+    """The latents that were fitted to other rows, and a warning for each in doubt."""
+    names, doubts = [], {}
     for name, tie in ties.items():
         if name not in now:
             continue
@@ -91,7 +118,9 @@ def outdated(
         along = [
             key
             for key, checksum in checksums.items()
-            if key in arrays and set(checksum.shape) & (set(rows) - {1})
+            if key in arrays
+            and set(checksum.shape) & (set(rows) - {1})
+            and (key not in masks or name in masks[key])
         ]
         if any(isinstance(arrays[key], jax.core.Tracer) for key in along):
             if tie == WIDE:
@@ -104,22 +133,23 @@ def outdated(
         resized = now[name].shape != before[name].shape
         if tie == WIDE:
             if changed:
-                warnings.warn(BY_POSITION.format(name, changed[0]), stacklevel=2)
+                doubts[name] = BY_POSITION.format(name, changed[0])
         elif tie == LOCAL and resized and (changed or not along):
             names.append(name)
         elif changed and tie == UNCLEAR and not resized:
-            warnings.warn(KEPT.format(name, changed[0]), stacklevel=2)
+            doubts[name] = KEPT.format(name, changed[0])
         elif changed:
             names.append(name)
-            warnings.warn(REDRAWN.format(name, changed[0]), stacklevel=2)
-    return names
+            doubts[name] = REDRAWN.format(name, changed[0])
+    return names, doubts
 
 
 REDRAWN = (
     "{0!r} was fitted row by row and the argument {1!r} has changed, so the rows count "
     "as new and {0!r} is drawn from its prior given its parents. To continue from the "
-    "fitted rows, append the new ones to the training arrays. To keep {0!r} whatever "
-    "the arguments, pass Fit.sample's draws to numpyro.infer.Predictive."
+    "fitted rows, append the new ones to the training arrays; to hold some out, change "
+    "nothing but a mask. To keep {0!r} whatever the arguments, pass Fit.sample's draws "
+    "to numpyro.infer.Predictive."
 )
 KEPT = (
     "{0!r} has as many entries as there are observations, and keeps its fitted values "

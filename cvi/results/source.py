@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from cvi.graph.check.screen import screen
-from cvi.graph.expression import ancestry
+from cvi.graph.expression import inputs_of
 from cvi.graph.model import MEMO_SIZE, Data, Model
 from cvi.graph.read.arguments import Arguments, is_data, named_arrays
 from cvi.graph.read.reader import read
@@ -73,9 +73,7 @@ class Source:
         assert self.model
         pairs = zip(self.model.data, self.data, strict=True)
         gone = {node for node, x in pairs if x is None}
-        leaves = jax.tree.leaves(nodes)
-        read = (node for equation in ancestry(leaves) for node in equation.inputs)
-        return gone.isdisjoint(leaves) and gone.isdisjoint(read)
+        return gone.isdisjoint(inputs_of(jax.tree.leaves(nodes)))
 
 
 def reread(call: bytes, record: Record | None, signature: Signature | None) -> Source:

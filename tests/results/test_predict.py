@@ -110,6 +110,7 @@ def test_a_plate_grows_inside_a_scan(fitted):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_an_autoregression_conditioned_on_its_past_forecasts_paths(fitted):
     def model(y, future=0):
         drift = numpyro.sample("drift", dist.Normal(0, 0.01))
@@ -120,8 +121,13 @@ def test_an_autoregression_conditioned_on_its_past_forecasts_paths(fitted):
         with handlers.condition(data={"y": y}):
             scan(step, 0.0, None, length=len(y) + future)
 
+    fit = fitted(model, Y)
     with pytest.warns(UserWarning, match="observed values"):
-        y = fitted(model, Y).predict(KEY, Y, future=3, num_samples=N)["y"]
+        fit.predict(KEY, Y)
+    predictive = Predictive(model, guide=fit.guide, num_samples=2)
+    for call in (predictive, jax.jit(predictive, static_argnames="future")):
+        assert call(KEY, jnp.array(Y), future=3)["y"].shape == (2, 8)
+    y = fit.predict(KEY, Y, future=3, num_samples=N)["y"]
     np.testing.assert_allclose(y.mean(0), [0, *Y, 6, 6], atol=0.12)
     expected = np.minimum.outer([1, 2, 3], [1, 2, 3])
     np.testing.assert_allclose(np.cov(y[:, 5:].T), expected, atol=0.2)

@@ -14,7 +14,7 @@ from cvi.graph.model import Data, Factor, Model
 from cvi.graph.read.sites import has_own_check
 
 
-def check_values(model: Model, data: Data) -> None:
+def check_values(model: Model, data: Data, task: str = "fitted") -> None:
     """Refuse observations and fixed parameters that their distribution forbids."""
     tests = [
         (factor, *test)
@@ -34,7 +34,7 @@ def check_values(model: Model, data: Data) -> None:
             shown = factor.value if node is factor.in_support else node
             example = first(bad, host.compute([shown], known)[0], bad.ndim < array.ndim)
             raise ValueError(
-                f"Site {factor.name!r} cannot be fitted: {message.format(example)}."
+                f"Site {factor.name!r} cannot be {task}: {message.format(example)}."
             )
 
 
