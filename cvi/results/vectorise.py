@@ -1,5 +1,6 @@
 """Apply a JAX function to each of many draws, in bounded memory."""
 
+import math
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from cvi.devices.batching import batch_size
+from cvi.devices.compile import jit
 from cvi.graph.analyse.cost import cost
 from cvi.graph.expression import Node, evaluate, splice
 from cvi.graph.read.fingerprint import structure
 from cvi.graph.read.precision import trace
+
+USUAL_DRAWS = 1000  # The evaluations for which `jit` weighs the work of one.
 
 
 def for_each(
@@ -32,8 +36,11 @@ def for_each(
     if not closed.out_avals:
         return results
     varying = jax.tree.leaves(draws)
-    key = vectorised, structure(closed.jaxpr), len(varying)
-    program, batch = memo[key] = memo.get(key) or vectorised(closed, len(varying))
+    about = 10 ** round(math.log10(n))
+    key = vectorised, structure(closed.jaxpr), len(varying), about
+    program, batch = memo[key] = memo.get(key) or vectorised(
+        closed, len(varying), about
+    )
     shared = jax.device_put(copies([*jax.tree.leaves(fixed), *closed.consts]))
     batch = min(batch, n)
     for start in range(0, n, batch):
@@ -44,8 +51,13 @@ def for_each(
     return results
 
 
-def vectorised(closed: ClosedJaxpr, count: int) -> tuple[Callable[..., list], int]:
-    """Vectorise a jaxpr over its first `count` inputs, and choose a batch size."""
+def vectorised(
+    closed: ClosedJaxpr, count: int, n: int
+) -> tuple[Callable[..., list], int]:
+    """Vectorise a jaxpr over its first `count` inputs, and choose a batch size.
+
+    It is optimised only if n draws repay that, which is dear for random numbers.
+    """
     inputs = [
         Node(aval, frozenset(["draw"] if place < count else []))
         for place, aval in enumerate(closed.in_avals)
@@ -57,8 +69,9 @@ def vectorised(closed: ClosedJaxpr, count: int) -> tuple[Callable[..., list], in
         known = zip(inputs + captured, varying + shared, strict=True)
         return evaluate(outputs, dict(known))
 
-    width = max(cost(outputs).width, *(node.size for node in outputs))
-    return jax.jit(jax.vmap(one, (0, 0, None))), batch_size(width)
+    work, width = cost(outputs)
+    program = jit(jax.vmap(one, (0, 0, None)), work * n / USUAL_DRAWS)
+    return program, batch_size(max(width, *(node.size for node in outputs)))
 
 
 def copies(tree: Any) -> Any:
