@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cvi.correct.correction import AIM, DRAWS_PER_EFFECTIVE, Corrector
-from cvi.correct.error import Report, Worst
+from cvi.correct.error import EntryEss, Report, Worst, entry_ess
 from cvi.correct.space import Space
 from cvi.correct.verdict import (
     Course,
@@ -71,12 +71,12 @@ def resampled(report: Report, weights: np.ndarray, count: int) -> Report:
     if not report.ess:
         return report
     fractions = weights * count % 1
-    variance = 1 / report.ess.value + fractions @ (1 - fractions) / count**2
+    variance = fractions @ (1 - fractions) / count**2
     distinct = report.distinct and min(
         report.distinct, int(np.minimum(weights * count, 1).sum())
     )
-    ess = report.ess._replace(value=float(1 / variance))
-    return replace(report, ess=ess, distinct=distinct)
+    report = report.with_ess(lambda ess: 1 / (1 / ess + variance))
+    return replace(report, distinct=distinct)
 
 
 def located(report: Report, part: Model, data: Data) -> Report:
@@ -110,6 +110,14 @@ def in_whole(parts: Parts, index: Index, report: Report) -> Report:
 
     names = "ess", "rhat", "missed", "bias"
     return replace(report, **{name: moved(getattr(report, name)) for name in names})
+
+
+def ess_of_parts(parts: Parts, found: Mapping[Index, Findings]) -> EntryEss:
+    whole = {site: np.full(x.shape, np.nan) for site, x in parts.whole.latents.items()}
+    for index, findings in found.items():
+        for site, ess in entry_ess(findings.reports, ()).items():
+            whole[site][parts.place(site, index)] = ess
+    return {**whole}
 
 
 def judge_parts(

@@ -104,16 +104,18 @@ class Corrector:
         weights = sample.posterior
         used = weights.values > 0
         values = sample.points.take(used).values
+        ess, each = weighted_ess(values, weights.values[used])
         return Report(
             self.sites,
             "weights",
-            weighted_ess(values, weights.values[used]),
+            ess,
             levelled(weights, [sample.points.values[x] for x in space.labels]).pareto_k,
             len(sample),
             distinct=int(np.minimum(weights.values * 20 * DISTINCT, 1).sum()),
             undefined=behind_weights(space, sample),
             log_evidence=weights.log_mean,
             log_evidence_error=weights.log_mean_error,
+            each=each,
         )
 
     def test(self, space: Space, sample: Sample) -> Report:

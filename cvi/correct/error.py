@@ -3,10 +3,10 @@
 Effective draws in bulk and tails, and rank R-hat, are those of Vehtari et al. (2021).
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
@@ -24,6 +24,9 @@ MAX_MISSED = (0.025 * 0.975 / ENOUGH_ESS) ** 0.5
 CHUNK = 500_000  # The numbers that are ranked at once, which bounds the memory.
 # Ranks are dear. In a larger site, so many entries are ranked for each plain measure.
 SUSPECTS = 100
+
+# By latent: each entry's effective draws, or one number for all. NaN if not measured.
+EntryEss = dict[str, np.ndarray | float]
 
 
 class Worst(NamedTuple):
@@ -59,6 +62,12 @@ class Report:
     remedy: str = ""  # If a test fails.
     log_evidence: float = np.nan
     log_evidence_error: float = np.nan
+    each: EntryEss = field(default_factory=dict)  # Of which `ess` is the fewest.
+
+    def with_ess(self, change: Callable[[Any], Any]) -> "Report":
+        """Change every number of effective draws."""
+        ess = self.ess and self.ess._replace(value=float(change(self.ess.value)))
+        return replace(self, ess=ess, each={n: change(x) for n, x in self.each.items()})
 
     @property
     def heavy(self) -> bool:
@@ -91,10 +100,35 @@ class Report:
         return self.meets(ess) and not (self.bias and self.bias.value > ess**-0.5)
 
 
+def entry_ess(reports: Sequence[Report], sites: Iterable[str]) -> EntryEss:
+    """Of the draws that were corrected; those of `sites` that none tested are exact."""
+    tested = {site for x in reports if x.method != "exact" for site in x.sites}
+    found: EntryEss = {site: np.inf for site in sites if site not in tested}
+    for report in reports:
+        found |= report.each if report.method in ("weights", "moves") else {}
+    return found
+
+
+class Places(NamedTuple):
+    """Some entries of a latent."""
+
+    site: str
+    shape: tuple[int, ...]
+    indices: np.ndarray
+
+    def name(self, row: int) -> str:
+        return entry(self.site, self.shape, self.indices[row])
+
+    def note(self, values: np.ndarray, found: dict[str, Any]) -> None:
+        if self.site not in found:
+            found[self.site] = np.full(self.shape, np.nan)
+        found[self.site].flat[self.indices] = values
+
+
 def columns(
     draws: Draws, suspicion: Callable[[np.ndarray], np.ndarray] | None = None
-) -> Iterator[tuple[np.ndarray, Callable[[int], str]]]:
-    """The entries that vary, some at a time as rows, with a way to name each.
+) -> Iterator[tuple[np.ndarray, Places]]:
+    """The entries that vary, some at a time as rows, with their places.
 
     Of a large site, it gives only those that are high in some row of `suspicion`.
     """
@@ -105,11 +139,8 @@ def columns(
             varying = varying[suspects(flat, varying, suspicion)]
         for start in range(0, len(varying), step := max(CHUNK // len(x), 1)):
             chosen = varying[start : start + step]
-
-            def name(row: int, at: tuple = (site, x.shape[1:], chosen)) -> str:
-                return entry(at[0], at[1], at[2][row])
-
-            yield np.ascontiguousarray(flat[:, chosen].T), name
+            places = Places(site, x.shape[1:], chosen)
+            yield np.ascontiguousarray(flat[:, chosen].T), places
 
 
 @np.errstate(all="ignore")
@@ -141,13 +172,13 @@ def entry(site: str, shape: tuple[int, ...], index: int) -> str:
     return f"{site}[{place}]" if shape else site
 
 
-def weighted_ess(draws: Draws, weights: np.ndarray) -> Worst:
-    """The fewest effective draws in any latent's bulk or tails, under weights.
+def weighted_ess(draws: Draws, weights: np.ndarray) -> tuple[Worst, EntryEss]:
+    """The fewest effective draws in a bulk or tail, under weights, and each entry's.
 
     A function h has Var h / Σ w² (h − E h)² of them (Owen, 2013, section 9.3).
     """
-    kish, found = 1 / np.sum(weights**2), []
-    for x, name in columns(
+    kish, found, each = 1 / np.sum(weights**2), [], {}
+    for x, places in columns(
         draws, lambda x: np.array([weights**2 @ h for h in (x, -x, x * x)])
     ):
         w = weights[np.argsort(x, axis=1)]
@@ -156,16 +187,20 @@ def weighted_ess(draws: Draws, weights: np.ndarray) -> Worst:
         variances = 1, *[TAIL * (1 - TAIL)] * 2
         errors = [np.einsum("ij,ij,ij->i", squares, h, h) for h in scores]
         ess = np.min([v / e for v, e in zip(variances, errors, strict=True)], axis=0)
-        found.append(Worst(float(ess.min()), name(int(ess.argmin()))))
+        found.append(Worst(float(ess.min()), places.name(int(ess.argmin()))))
+        places.note(np.minimum(ess, kish), each)
     worst = min(found, default=Worst(kish))
     # A few draws that hold all of the weight give no estimate of their own error.
-    return worst._replace(value=float(min(worst.value, kish)))
+    return worst._replace(value=float(min(worst.value, kish))), each
 
 
-def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst]:
-    """The fewest effective draws and the largest R-hat. The chains take turns."""
-    fewest, largest = [], []
-    for x, name in columns(draws, partial(slowness, chains=chains)):
+def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst, EntryEss]:
+    """The fewest effective draws, the largest R-hat, and each entry's effective draws.
+
+    The chains take turns.
+    """
+    fewest, largest, each = [], [], {}
+    for x, places in columns(draws, partial(slowness, chains=chains)):
         rank = ranks(x)
         folded = ranks(np.abs(x - np.median(x, axis=1, keepdims=True)))
         bulk, spread, *tails = (
@@ -177,9 +212,11 @@ def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst]:
             rhat = np.maximum(gelman_rubin(bulk), gelman_rubin(spread))
         time = np.nan_to_num(np.max(times, axis=0), nan=x.shape[1])
         rhat = np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)
-        fewest.append(Worst(float(x.shape[1] / time.max()), name(int(time.argmax()))))
-        largest.append(Worst(float(rhat.max()), name(int(rhat.argmax()))))
-    return min(fewest, default=Worst(1.0)), max(largest, default=Worst(np.inf))
+        ess, slowest = x.shape[1] / time, int(time.argmax())
+        fewest.append(Worst(float(ess[slowest]), places.name(slowest)))
+        largest.append(Worst(float(rhat.max()), places.name(int(rhat.argmax()))))
+        places.note(ess, each)
+    return min(fewest, default=Worst(1.0)), max(largest, default=Worst(np.inf)), each
 
 
 def kurtosis(draws: Draws) -> float:
@@ -211,7 +248,7 @@ def halves(x: np.ndarray, chains: int) -> np.ndarray:
 def moment_gap(draws: Draws, truth: np.ndarray, other: np.ndarray) -> Worst:
     """The most that a mean or an sd differs between two weightings, in true sds."""
     found = [Worst(0.0)]
-    for x, name in columns(draws):
+    for x, places in columns(draws):
         x = np.clip(np.nan_to_num(x), -1e150, 1e150)
         means = x @ truth, x @ other
         sd, spread = (
@@ -220,5 +257,5 @@ def moment_gap(draws: Draws, truth: np.ndarray, other: np.ndarray) -> Worst:
         )
         gap = np.maximum(np.abs(means[0] - means[1]), np.abs(sd - spread))
         gap /= np.maximum(sd, 1e-150)
-        found.append(Worst(float(gap.max()), name(int(gap.argmax()))))
+        found.append(Worst(float(gap.max()), places.name(int(gap.argmax()))))
     return max(found)

@@ -84,11 +84,9 @@ def as_particles(
         count = int(most)
     else:
         count = int(min(DRAWS * corrector.aim, most))
-    ess = report.ess and report.ess._replace(
-        value=1 / (1 / report.ess.value + 1 / count)
-    )
     report = replace(
-        report, ess=ess, distinct=min(report.distinct or np.inf, count * modes)
+        report.with_ess(lambda ess: 1 / (1 / ess + 1 / count)),
+        distinct=min(report.distinct or np.inf, count * modes),
     )
     return Particles(np.full(count, 1 / count), part.sample(rng, count)), report
 
@@ -107,11 +105,18 @@ def mixed(reports: Sequence[Report], distances: np.ndarray) -> Report:
         shares * (1 - shares), 1e-300
     )
     where = (reports[within.argmax()].ess or Worst(0.0)).where
+
+    def each(site: str) -> np.ndarray:
+        own = np.stack([np.maximum(x.each[site], 1) for x in reports], axis=-1)
+        return 1 / (np.max(shares / own, axis=-1) + weighing.max())
+
+    measured = (n for n in reports[0].each if all(n in x.each for x in reports))
     faulty = ~np.array([is_sound(x) for x in reports])
     faulty &= matters(faulty @ (shares * np.exp(2 * errors.clip(max=10))), distances)
     return replace(
         reports[int(np.argmax(faulty + shares))],
         ess=Worst(float(1 / (within.max() + weighing.max())), where),
+        each={site: each(site) for site in measured},
         log_evidence=float(logsumexp(logs)),
         log_evidence_error=float(np.linalg.norm(shares * errors)),
     )

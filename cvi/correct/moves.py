@@ -107,9 +107,9 @@ def run_chains(
         chains.tune(last)
         chains.stretch = lengthened(chains.stretch, report, made)
     log_z, error = bridged(chains, last)
-    if record.trim(space.size, aim) and report.ess:
-        draws, most = record.draws, min(report.ess.value, record.distinct)
-        report = replace(report, ess=report.ess._replace(value=most))
+    if record.trim(space.size, aim):
+        draws = record.draws
+        report = report.with_ess(lambda ess: np.minimum(ess, record.distinct))
     return draws, replace(report, log_evidence=log_z, log_evidence_error=error)
 
 
@@ -126,7 +126,7 @@ def lengthened(old: float, report: Report, made: int) -> float:
 
 
 def measure(chains: Chains, record: Record, report: Report) -> Report:
-    ess, rhat = chain_error(record.draws, record.chains)
+    ess, rhat, each = chain_error(record.draws, record.chains)
     made, undefined = record.made, None
     if chains.crossings:
         undefined = behind_moves(chains.space, *join_draws(chains.crossings), made)
@@ -134,6 +134,7 @@ def measure(chains: Chains, record: Record, report: Report) -> Report:
         report,
         method="moves",
         ess=ess,
+        each=each,
         rhat=rhat,
         divergent=chains.divergences / made,
         distinct=record.distinct,

@@ -1,5 +1,6 @@
 """Weighted values of the outer latents, with a field that is known at a few of them."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 import jax
@@ -13,6 +14,7 @@ from cvi.posterior.part import Draws, Part
 from cvi.posterior.particles import (
     MAX_BATCH,
     FieldSites,
+    Particles,
     correlate,
     field_sites,
     pick,
@@ -65,6 +67,10 @@ class Interpolated(Part):
         return {
             n: np.asarray(v) for n, v in (values | field_sites(self.layout, x)).items()
         }
+
+    def restricted(self, sites: Set[str]) -> Part:
+        wanted = any(name in sites for name, _, _ in self.layout)
+        return self if wanted else Particles(self.weights, self.values)
 
     def marginal(self, site: str) -> None:
         return None

@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,10 @@ class Part(ABC):
     @abstractmethod
     def sample(self, rng: np.random.Generator, n: int) -> Draws:
         """Draw n times on the host, compiling as little as possible."""
+
+    def restricted(self, sites: Set[str]) -> "Part":
+        """A part with at least those of its sites, which may be quicker to draw."""
+        return self
 
     def with_density(
         self, rng: np.random.Generator, n: int

@@ -1,6 +1,7 @@
 """Weighted values of the outer latents, each with its Gaussian field."""
 
-from dataclasses import dataclass, field
+from collections.abc import Set
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -54,6 +55,11 @@ class Particles(Part):
         if self.layout:
             values |= field_sites(self.layout, self.sample_field(rng, index)[0][order])
         return {name: np.asarray(x) for name, x in values.items()}
+
+    def restricted(self, sites: Set[str]) -> "Particles":
+        values = {name: x for name, x in self.values.items() if name in sites}
+        wanted = any(name in sites for name, _, _ in self.layout)
+        return replace(self, values=values, layout=self.layout if wanted else ())
 
     def with_density(
         self, rng: np.random.Generator, n: int

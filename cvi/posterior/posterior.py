@@ -1,5 +1,6 @@
 """The one distribution that a fit describes."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,11 @@ class Posterior:
             name: x for part in self.parts for name, x in part.sample(rng, n).items()
         }
 
+    def restricted(self, sites: Set[str]) -> "Posterior":
+        """The distribution of some latents, with any that are drawn along with them."""
+        parts = (x.restricted(sites) for x in self.parts if sites & set(x.sites))
+        return Posterior(tuple(parts), self.params)
+
     def draw(self, key: Array) -> dict[str, Array]:
         """Draw once; traceable."""
         pairs = zip(self.parts, jax.random.split(key, len(self.parts)), strict=True)
@@ -36,3 +42,8 @@ def generator(key: Array) -> np.random.Generator:
             f"The first argument must be a key such as jax.random.key(0), not {key!r}."
         )
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def default_generator() -> np.random.Generator:
+    """The generator of `jax.random.key(0)`, without compiling that."""
+    return np.random.default_rng(np.zeros(2, np.uint32))

@@ -1,6 +1,6 @@
 """Draws whose latents also have marginals in named families."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 
 import jax
@@ -33,6 +33,9 @@ class Projected(Part):
 
     def sample(self, rng: np.random.Generator, n: int) -> Draws:
         return self.whole.sample(rng, n)
+
+    def restricted(self, sites: Set[str]) -> Part:
+        return self.whole.restricted(sites)
 
     def marginal(self, site: str) -> Distribution | None:
         for part in filter(lambda part: site in part.sites, self.families):

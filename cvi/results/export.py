@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +11,14 @@ import numpy as np
 from cvi.graph import host
 from cvi.graph.read.arguments import named_arrays
 from cvi.posterior.part import Draws
+from cvi.results.axes import SAMPLE_DIMS, Axes, legal
 from cvi.results.call import Call
 from cvi.results.drawn import Drawn
 from cvi.results.likelihood import event_axes, observations
-from cvi.results.outline import LATENT, Outline, with_role
+from cvi.results.outline import LATENT, with_role
 from cvi.results.source import Source
 
 ArvizData = Any  # A `DataTree` for ArviZ 1, or an `InferenceData` for earlier versions.
-SAMPLE_DIMS = ("chain", "draw")
 BY_OBSERVATION = (
     "log_likelihood",
     "observed_data",
@@ -77,38 +76,20 @@ def prior_groups(drawn: Drawn, sites: list[str]) -> dict[str, Draws]:
 def as_arviz(
     groups: dict[str, Draws],
     counted: dict[str, np.ndarray],
-    outline: Outline,
-    coords: Mapping[str, Any],
-    dims: Mapping[str, Sequence[str]],
+    naming: Axes,
     attrs: dict[str, Any],
 ) -> ArvizData:
     """Name each array's axes, and drop the rows that `counted` says are masked."""
     import xarray
 
-    for name in dims:
-        if name not in outline and not any(name in group for group in groups.values()):
-            raise ValueError(
-                f"dims names {name!r}, which is not a site or an argument."
-            )
-
-    plates = {dim for entry in outline.values() for dim in entry.dims}
-    given = {
-        legal(d) if d in plates or d not in SAMPLE_DIMS else d: x
-        for d, x in coords.items()
-    }
+    naming.check({name for group in groups.values() for name in group})
 
     def variable(group: str, name: str, x: np.ndarray) -> xarray.DataArray:
         leading = () if group.endswith("_data") else SAMPLE_DIMS
         x = x[None] if leading else x
-        own = outline[name].dims if name in outline else (None,) * x.ndim
-        if len(dims.get(name, own)) != len(own):
-            raise ValueError(
-                f"dims gives {name!r} the axes {dims[name]}, but it has {len(own)}."
-            )
-        axes = [dim or f"{name}_dim_{i}" for i, dim in enumerate(dims.get(name, own))]
-        axes = [*leading, *map(legal, axes)][: x.ndim]
+        axes = [*leading, *naming.names(name, x.ndim - len(leading))][: x.ndim]
         labels = {
-            dim: labelled(dim, given.get(dim, range(size)), size, name)
+            dim: naming.labels(name, dim, size)
             for dim, size in zip(axes, x.shape, strict=True)
         }
         if name in counted and group in BY_OBSERVATION:
@@ -140,17 +121,3 @@ def as_arviz(
     if importlib.metadata.version("arviz").startswith("0."):
         return importlib.import_module("arviz").InferenceData(attrs=attrs, **datasets)
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **datasets})
-
-
-def legal(name: str) -> str:
-    """Avoid ArviZ's own dimensions, and the slash of `scope`, which netCDF forbids."""
-    return name.replace("/", ".") + "_" * (name in SAMPLE_DIMS)
-
-
-def labelled(dim: str, labels: Collection, size: int, name: str) -> np.ndarray:
-    if len(labels) != size:
-        raise ValueError(
-            f"coords gives {dim!r} {len(labels)} labels, but {name!r} has {size} "
-            "entries along it."
-        )
-    return np.asarray(labels)

@@ -13,12 +13,13 @@ from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.infer import NUTS
 
+from cvi.correct.error import EntryEss, entry_ess
 from cvi.correct.verdict import Diagnostics
 from cvi.devices.scope import working
 from cvi.plan.table import Table
-from cvi.posterior.part import Draws
-from cvi.posterior.posterior import Posterior, generator
-from cvi.results import archive, export, likelihood, nuts, plot, summary
+from cvi.posterior.posterior import Posterior, default_generator, generator
+from cvi.results import archive, display, export, likelihood, nuts, plot
+from cvi.results.axes import Axes
 from cvi.results.drawn import Drawn
 from cvi.results.guide import FittedGuide
 from cvi.results.history import History
@@ -26,6 +27,7 @@ from cvi.results.outline import DETERMINISTIC, LATENT, requested, with_role
 from cvi.results.predict import predict
 from cvi.results.signature import retrace, sign, verify
 from cvi.results.source import Source
+from cvi.results.summary import Request, Summary, summarise
 from cvi.results.vectorise import copies
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ class Fit:
     _resume: dict[str, np.ndarray] = field(default_factory=dict)
     log_evidence: float = math.nan
     log_evidence_error: float = math.nan
+    _ess: EntryEss = field(default_factory=dict)
 
     @property
     def elbo_trace(self) -> np.ndarray:
@@ -141,12 +144,49 @@ class Fit:
             drawn = self._draw(generator(rng_key), num_samples)
             return likelihood.score(drawn, (args, kwargs))
 
+    def summary(
+        self,
+        var_names: Iterable[str] | None = None,
+        *,
+        prob: float = 0.9,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+    ) -> "DataFrame":
+        """Each entry's mean, sd, median, equal-tailed interval and effective draws.
+
+        `ess` counts effective draws in bulk or tails, as the correction measured them,
+        up to the number that the table rests on: 20,000, or as few as 200 if the model
+        is large. A row of an exact fit has that number, and a monotone function of one
+        entry has that entry's. It is NaN where nothing was measured: for an uncorrected
+        q, other deterministic sites, summed labels and most entries of a large site.
+
+        Args:
+            var_names: The sites to show, each in full. By default, the latent and
+                deterministic sites of up to 10 entries, and longer ones while the table
+                stays within 30 rows, less constant entries and mirror images.
+            prob: The probability within the interval.
+            coords: Labels by dimension, as for `to_arviz`.
+            dims: Dimensions by site, in place of the names of plates.
+        """
+        return self._summarise(Request(var_names, prob, self._axes(coords, dims))).frame
+
     def print_summary(
-        self, prob: float = 0.9, exclude_deterministic: bool = True
+        self,
+        prob: float = 0.9,
+        exclude_deterministic: bool | None = None,
+        *,
+        var_names: Iterable[str] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        """Summarise up to 50 entries of each latent, and print the verdict."""
-        draws = self._typical(deterministic=not exclude_deterministic)
-        print(f"{summary.table(draws, prob, summary.PRINTED)}\n\n{self!r}")
+        """Print `summary`, the sites that were too long for it, and the verdict.
+
+        Without `var_names`, `exclude_deterministic=True` hides every deterministic
+        site, and False shows up to 50 entries of each.
+        """
+        shown = None if exclude_deterministic is None else not exclude_deterministic
+        request = Request(var_names, prob, self._axes(coords, dims), shown)
+        print(display.text(self._summarise(request), repr(self)))
 
     def to_arviz(
         self,
@@ -206,10 +246,7 @@ class Fit:
             "converged": int(self.converged),  # netCDF has no booleans.
             **vars(self.diagnostics),
         }
-        outline = source.record.outline
-        return export.as_arviz(
-            groups, counted, outline, coords or {}, dims or {}, attrs
-        )
+        return export.as_arviz(groups, counted, self._axes(coords, dims), attrs)
 
     def to_nuts(self, **kwargs: Any) -> NUTS:
         """A NUTS kernel that starts at a draw, with the fit's spread as its metric.
@@ -246,6 +283,7 @@ class Fit:
             "signature": signature,
             "resume": self._resume,
             "evidence": (self.log_evidence, self.log_evidence_error),
+            "ess": self._ess,
         }
         archive.write(path, content)
 
@@ -253,8 +291,8 @@ class Fit:
         return f"{self._headline()}\n{self.diagnostics}"
 
     def _repr_html_(self) -> str:
-        draws = self._typical(deterministic=False)
-        return summary.page(self._headline(), str(self.diagnostics), draws)
+        summary = self._summarise(Request(None, 0.9, self._axes(None, None)))
+        return display.page(summary, self._headline(), str(self.diagnostics))
 
     def _headline(self) -> str:
         state = "converged" if self.converged else "not converged"
@@ -264,16 +302,15 @@ class Fit:
     def _draw(self, rng: np.random.Generator, n: int) -> Drawn:
         return Drawn.of(self._posterior, self._source, rng, n)
 
-    def _typical(self, deterministic: bool) -> Draws:
-        """The draws behind a summary: fewer of them if the model is large."""
-        outline = self._source.record.outline
-        sites = with_role(outline, LATENT)
-        shown = with_role(outline, LATENT, DETERMINISTIC) if deterministic else sites
-        size = sum(math.prod(outline[name].shape) for name in shown)
-        n = int(np.clip(2e7 / size, 200, 4000))
+    def _axes(self, coords: Mapping | None, dims: Mapping | None) -> Axes:
+        return Axes(self._source.record.outline, coords or {}, dims or {})
+
+    def _summarise(self, request: Request) -> Summary:
+        ess = self._ess
+        if self.diagnostics.verdict == "exact":
+            ess = entry_ess([], self._source.record.outline)
         with working():
-            drawn = self._draw(default_generator(), n)
-            return drawn.sites(None if deterministic else sites)
+            return summarise(self._posterior, self._source, ess, request)
 
 
 def load(
@@ -315,14 +352,10 @@ def load(
         Source(model, None, graph, data, saved["record"], signature),
         saved["resume"],
         *saved.get("evidence", known_evidence(saved)),
+        _ess=saved.get("ess", {}),
     )
 
 
 def known_evidence(saved: Mapping[str, Any]) -> tuple[float, ...]:
     """Format version 1 has none, but the ELBO of an exact fit is its evidence."""
     return (saved["elbo"], 0.0) if saved["diagnostics"].verdict == "exact" else ()
-
-
-def default_generator() -> np.random.Generator:
-    """The generator of `jax.random.key(0)`, without compiling that."""
-    return np.random.default_rng(np.zeros(2, np.uint32))

@@ -1,46 +1,114 @@
-"""A fit as text and as HTML."""
+"""A fit as a table of each entry's centre, spread and effective draws."""
 
-import html
-import math
-from itertools import islice
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from tabulate import tabulate
 
-from cvi.posterior.part import Draws
+from cvi.correct.error import EntryEss
+from cvi.graph.read.arguments import named_arrays
+from cvi.posterior.posterior import Posterior
+from cvi.results.axes import Axes
+from cvi.results.columns import Columns, draw_columns, parents_of, size_of
+from cvi.results.outline import DETERMINISTIC, LATENT, requested, with_role
+from cvi.results.selection import INSPECTED, select
+from cvi.results.source import Source
 
-SHOWN, PRINTED = 10, 50  # The entries of each site, in a notebook and in print.
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
-def table(draws: Draws, prob: float, most: int, style: str = "plain") -> str:
-    """Tabulate each entry's mean, sd, median and equal-tailed interval."""
+class Summary(NamedTuple):
+    frame: "DataFrame"
+    long: dict[str, int]  # The sizes of the sites that it lacks, wholly or in part.
+
+
+class Request(NamedTuple):
+    var_names: Iterable[str] | None
+    prob: float
+    axes: Axes
+    deterministic: bool | None = None
+
+
+def summarise(
+    posterior: Posterior,
+    source: Source,
+    ess: EntryEss,
+    request: Request,
+) -> Summary:
+    """`ess` has the effective draws of the sites for which they are known."""
+    import pandas  # Here, since it would slow `import cvi`.
+
+    var_names, prob, axes, deterministic = request
     if not 0 < prob < 1:
         raise ValueError(f"prob must be between 0 and 1, not {prob}.")
+    if source.arguments:
+        axes.check(named_arrays(source.function, source.arguments))
+    if var_names is None:
+        shown, long = select(posterior, source, deterministic)
+        drawn = shown
+    else:
+        sites = with_role(source.record.outline, LATENT, DETERMINISTIC)
+        names = requested(sites, var_names)
+        parents = (
+            x for x in parents_of(source, names) if size_of(source, x) <= INSPECTED
+        )
+        most = {x: size_of(source, x) for x in [*names, *parents]}
+        drawn, long = draw_columns(posterior, source, most), {}
+        shown = {name: x for name, x in drawn.items() if x.site in names}
     levels = [0.5, (1 - prob) / 2, (1 + prob) / 2]
-    rows = []
-    for name, x in draws.items():
-        if not isinstance(x, np.ndarray):
-            continue
-        size = math.prod(x.shape[1:])
-        flat = x.reshape(len(x), size)[:, :most].astype(float)
-        columns = [flat.mean(0), flat.std(0), *np.quantile(flat, levels, axis=0)]
-        places = islice(np.ndindex(x.shape[1:]), most)
-        for place, *numbers in zip(places, *columns, strict=True):
-            index = f"[{','.join(map(str, place))}]" if place else ""
-            rows.append([name + index, *rounded(numbers, numbers[1])])
-        if size > flat.shape[1]:
-            rows.append([f"{name}: {size - flat.shape[1]} more", *[""] * 5])
-    headers = ["", "mean", "std", "median", *(f"{x:.1%}" for x in levels[1:])]
-    align = ["left", *["right"] * 5] if rows else None
-    return tabulate(rows, headers, style, disable_numparse=True, colalign=align)
+    counts = effective_draws(drawn, source, ess)
+    rows = [statistics(x.draws, levels, counts[name]) for name, x in shown.items()]
+    labels = [label for name, x in shown.items() for label in row_labels(name, x, axes)]
+    ends = (f"{round(100 * level, 6)}%" for level in levels[1:])
+    headers = ["mean", "std", "median", *ends, "ess"]
+    table = np.concatenate([np.empty((0, len(headers))), *rows])
+    return Summary(pandas.DataFrame(table, labels, headers), long)
 
 
-def rounded(numbers: list[float], sd: float) -> list[str]:
-    """Show two decimals, or as many as give the sd two digits."""
-    decimals = max(2, 1 - math.floor(math.log10(sd))) if 0 < sd < math.inf else 2
-    return [f"{x:.{decimals}f}" if decimals < 9 else f"{x:.6g}" for x in numbers]
+@np.errstate(all="ignore")
+def statistics(x: np.ndarray, levels: list[float], ess: np.ndarray) -> np.ndarray:
+    """A row has no more effective draws than were made for it."""
+    quantiles = np.quantile(x, levels, axis=0)
+    return np.stack([x.mean(0), x.std(0), *quantiles, np.minimum(ess, len(x))], axis=1)
 
 
-def page(headline: str, verdict: str, draws: Draws) -> str:
-    paragraphs = (f"<p>{html.escape(text)}</p>" for text in (headline, verdict))
-    return f"<div>{''.join(paragraphs)}{table(draws, 0.9, SHOWN, 'html')}</div>"
+def effective_draws(
+    drawn: Mapping[str, Columns], source: Source, ess: EntryEss
+) -> dict[str, np.ndarray]:
+    """They depend on ranks alone, so a monotone function leaves them as they are."""
+    found = {
+        name: np.broadcast_to(ess.get(x.site, np.nan), x.shape).flat[x.places]
+        for name, x in drawn.items()
+    }
+    for name, x in drawn.items():
+        if parents := parents_of(source, [x.site]):
+            known = {
+                order: count
+                for parent in parents & drawn.keys()
+                for order, count in zip(
+                    orders(drawn[parent]), found[parent], strict=True
+                )
+            }
+            found[name] = np.array([known.get(order, np.nan) for order in orders(x)])
+            if all(np.all(np.isinf(ess.get(parent, 0))) for parent in parents):
+                found[name][:] = np.inf
+    return found
+
+
+@np.errstate(invalid="ignore")
+def orders(x: Columns) -> list[bytes]:
+    """Each entry's rises and falls from draw to draw, or their mirror image."""
+    signs = np.sign(np.diff(x.draws, axis=0)).T.astype(np.int8)
+    return [min(row.tobytes(), (-row).tobytes()) for row in signs]
+
+
+def row_labels(name: str, x: Columns, axes: Axes) -> list[str]:
+    if not x.shape:
+        return [name] * len(x.places)
+    dims, places = axes.names(name, len(x.shape)), np.unravel_index(x.places, x.shape)
+    labels = (
+        axes.labels(name, dim, size)[at].astype(str)
+        for dim, size, at in zip(dims, x.shape, places, strict=True)
+    )
+    return [f"{name}[{', '.join(row)}]" for row in zip(*labels, strict=True)]

@@ -13,7 +13,7 @@ def test_the_diagnostics_of_chains_agree_with_arviz(memory, offset):
     x = np.exp(
         signal.lfilter([1], [1, -memory], noise) + offset * np.arange(8)[:, None]
     )
-    ess, rhat = chain_error({"x": x.T.ravel()}, 8)
+    ess, rhat, _ = chain_error({"x": x.T.ravel()}, 8)
     tails = az.ess(x, method="tail", prob=(0.05, 0.95))
     assert ess.value == pytest.approx(min(az.ess(x), tails), rel=0.1)
     assert rhat.value == pytest.approx(az.rhat(x), abs=1e-3)
@@ -22,8 +22,10 @@ def test_the_diagnostics_of_chains_agree_with_arviz(memory, offset):
 def test_the_worst_entry_is_named_and_constant_ones_are_passed_over():
     x = np.random.default_rng(0).normal(size=(4000, 2, 3))
     x[:, 0, 0], x[::8, 1, 2] = 1.0, x[::8, 1, 2] + 3
-    ess, rhat = chain_error({"a": x[:, 0, 1], "b": x}, 8)
+    ess, rhat, each = chain_error({"a": x[:, 0, 1], "b": x}, 8)
     assert ess.where == rhat.where == "b[1,2]" and rhat.value > 1.1
+    assert np.isnan(each["b"][0, 0]) and each["b"][1, 2] == ess.value < 100
+    assert each["a"] == each["b"][0, 1] == pytest.approx(4000, rel=0.15)
 
 
 def test_weighted_draws_have_the_error_that_their_ess_implies():
@@ -33,7 +35,7 @@ def test_weighted_draws_have_the_error_that_their_ess_implies():
         x = rng.normal(0, 0.9, 2000)
         weights = stats.norm.pdf(x) / stats.norm.pdf(x, 0, 0.9)
         weights /= weights.sum()
-        found.append(weighted_ess({"x": x}, weights).value)
+        found.append(weighted_ess({"x": x}, weights)[0].value)
         tails.append(weights @ (x > stats.norm.ppf(0.95)))
     assert np.median(found) == pytest.approx(0.0475 / np.var(tails), rel=0.25)
     assert np.median(found) < 0.7 / np.sum(weights**2)

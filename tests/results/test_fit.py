@@ -102,20 +102,6 @@ def test_marginal_works_in_single_precision(fitted):
     assert marginal.sample(KEY, (4000,)).mean() == pytest.approx(1.2, abs=0.03)
 
 
-def test_displays_carry_the_verdict(grouped, capsys):
-    fit = grouped.fit
-    fit.print_summary()
-    text = capsys.readouterr().out
-    assert "effect[5]" in text and "mu[0]" not in text and "r_hat" not in text
-    slope = text.splitlines()[1].split()
-    assert float(slope[1]) == pytest.approx(fit.sample(KEY)["slope"].mean(), abs=0.01)
-    for shown in (text, repr(fit), fit._repr_html_()):
-        assert f"Verdict: {fit.diagnostics.verdict}" in shown
-    fit.print_summary(0.5, exclude_deterministic=False)
-    text = capsys.readouterr().out
-    assert "mu[49]" in text and "mu: 10 more" in text and "25.0%" in text
-
-
 def test_plot_shows_every_start(grouped):
     import matplotlib
 
