@@ -102,12 +102,18 @@ def test_marginal_works_in_single_precision(fitted):
     assert marginal.sample(KEY, (4000,)).mean() == pytest.approx(1.2, abs=0.03)
 
 
-def test_plot_shows_every_start(grouped):
+def test_plot_shows_and_explains_every_start(grouped):
     import matplotlib
 
     matplotlib.use("agg")
-    above, below = grouped.fit.plot_convergence().axes
-    assert len(above.lines) == len(below.lines) == len(grouped.fit._history.elbos)
+    elbos = [[-90, -50.0], [-30, -2.0, -1.0], [-9, -1.2], [np.nan, -3.0], [-1e6]]
+    history = History([np.array(x) for x in elbos], [np.ones(len(x)) for x in elbos], 1)
+    figure = replace(grouped.fit, _history=history).plot_convergence()
+    assert [len(axis.lines) for axis in figure.axes] == [5, 5]
+    kept, near, behind = (x.get_text() for x in figure.legends[0].get_texts())
+    assert kept == "Start 2 of 5 was kept"
+    assert near.startswith("2 starts ended near") and "joining" in near
+    assert behind.startswith("2 starts lagged far behind")
 
 
 @pytest.mark.slow
