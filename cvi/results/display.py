@@ -43,6 +43,6 @@ def note(summary: Summary) -> str:
     sites = ", ".join(f"{name} ({size:,})" for name, size in summary.long.items())
     example = next(iter(summary.long))
     return (
-        f"Too many entries to show: {sites}. "
+        f"Too many entries to show in full: {sites}. "
         f"Ask for them by name, as in fit.summary(var_names=[{example!r}])."
     )

@@ -59,12 +59,12 @@ def longest_shown(counts: list[int]) -> int:
 def is_news(x: Columns, source: Source) -> np.ndarray:
     """Whether each entry varies, and does not mirror one below the diagonal.
 
-    A discrete latent that never varies is a finding, and so it stays.
+    A latent that never varies, or a discrete one, is a finding and stays whole.
     """
-    latent = source.model.latents.get(x.site) if source.model else None
-    if latent and latent.discrete:
-        return np.ones(len(x.places), bool)
     news = ~np.all(np.isclose(x.draws, x.draws[:1], ROUNDING, atol=0), axis=0)
+    latent = source.model.latents.get(x.site) if source.model else None
+    if latent and (latent.discrete or not news.any()):
+        return np.ones_like(news)
     square = len(x.shape) > 1 and x.shape[-1] == x.shape[-2]
     if square and len(x.places) == math.prod(x.shape):
         matrices = x.draws.reshape(len(x.draws), *x.shape)

@@ -70,7 +70,8 @@ def summarise(
 def statistics(x: np.ndarray, levels: list[float], ess: np.ndarray) -> np.ndarray:
     """A row has no more effective draws than were made for it."""
     quantiles = np.quantile(x, levels, axis=0)
-    return np.stack([x.mean(0), x.std(0), *quantiles, np.minimum(ess, len(x))], axis=1)
+    ess = np.minimum(ess, len(x)).round()
+    return np.stack([x.mean(0), x.std(0), *quantiles, ess], axis=1)
 
 
 def effective_draws(
