@@ -23,7 +23,7 @@ Outcome = dict[str, Any]
 
 CHAIN = {"num_warmup": 1000, "num_samples": 1000, "progress_bar": False}
 LEARNING_RATES = (1.0, 0.1, 0.01)  # Each decays to a hundredth of itself.
-ADAM_STEPS = 10_000
+ADAM_STEPS, NATURAL_STEPS = 10_000, 100
 PATHFINDER = {"num_samples": 50, "maxiter": 300, "ftol": 1e-12, "gtol": 1e-10}
 
 
@@ -56,6 +56,20 @@ def run_cvi(case: Case, key: Array, data: Data) -> Outcome:
         "verdict": fit.diagnostics.verdict,
         "elbo": fit.elbo,
         "fit_seconds": seconds,
+    }
+
+
+def run_stock_svi(case: Case, key: Array, data: Data) -> Outcome:
+    """Our guide and optimizer in NumPyro's own loop, and then the correction."""
+    guide = cvi.AutoCVI(case.model)
+    svi = SVI(case.model, guide, cvi.NaturalGradient(), Trace_ELBO())
+    params = svi.run(key, NATURAL_STEPS, progress_bar=False, **data).params
+    fit = guide.to_fit(key, params, **data)
+    return {
+        "draws": fit.sample(key, case.num_draws),
+        "steps": NATURAL_STEPS,
+        "verdict": fit.diagnostics.verdict,
+        "elbo": fit.elbo,
     }
 
 
@@ -160,6 +174,7 @@ def run_newton_cholesky(case: Case, key: Array, data: Data) -> Outcome:
 
 METHODS = {
     "cvi": Method(run_cvi),
+    "autocvi": Method(run_stock_svi),
     "nuts": Method(run_nuts, pure=True),
     "nuts_rerun": Method(rerun_nuts),
     "normal": Method(partial(run_adam, autoguide.AutoNormal), pure=True),

@@ -57,6 +57,7 @@ MEMBERS = {
         median(params)
         quantiles(params, quantiles)
         sample_posterior(rng_key, params, *args, sample_shape=(), **kwargs)
+        to_fit(rng_key, params, *args, **kwargs)
     """,
     "NaturalGradient": """
         init(params)

@@ -55,8 +55,13 @@ class ParamBlock(Block):
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Params:
         values, free = jax.device_get(self.initial(inputs.data))
         free = jax.tree.map(lambda x: x + rng.normal(0, JITTER, x.shape), free)
-        steps = jax.tree.map(lambda x: np.full(x.shape, FIRST_STEP), free)
-        return Params(values, free, steps)
+        return Params(values, free, first_steps(free))
+
+    def at(self, data: Data, given: Values) -> Params:
+        """Where another optimizer has left them."""
+        values = {name: given[name] for name in self.model.params}
+        free = self.unconstrain(data, values)
+        return Params(values, free, first_steps(free))
 
     @cached_property
     def initial(self) -> Callable[[Data], tuple[dict, dict]]:
@@ -66,10 +71,7 @@ class ParamBlock(Block):
             values = jax.tree.map(
                 lambda x: x * 1.0, self.model.evaluate(nodes, data, {})
             )
-            return values, {
-                name: self.transform(param, data).inv(values[name])
-                for name, param in self.model.params.items()
-            }
+            return values, self.unconstrain(data, values)
 
         return initial
 
@@ -79,6 +81,10 @@ class ParamBlock(Block):
     def constrain(self, data: Data, free: Values) -> dict[str, Any]:
         params = self.model.params
         return {name: self.transform(params[name], data)(free[name]) for name in params}
+
+    def unconstrain(self, data: Data, values: Values) -> dict[str, Any]:
+        params = self.model.params.items()
+        return {name: self.transform(x, data).inv(values[name]) for name, x in params}
 
     def noise(self, key: Array, averaging: Array) -> list:
         return [block.noise(key, jnp.array(True)) for block in self.others]
@@ -105,6 +111,10 @@ class ParamBlock(Block):
     def hold(self, held: Params, frame: tuple[Values, Data], eta: Values) -> Params:
         steps, data = frame
         return Params(self.constrain(data, eta), eta, steps)
+
+
+def first_steps(free: Values) -> Values:
+    return jax.tree.map(lambda x: np.full(np.shape(x), FIRST_STEP), free)
 
 
 def adapt(step: Array, gradient: Array) -> Array:

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 import numpy as np
 
 AnyArray = jax.Array | np.ndarray
@@ -19,3 +20,7 @@ def afresh(tree: T) -> T:
     return jax.tree.map(
         lambda x: np.asarray(x).view() if isinstance(x, np.ndarray) else x, tree
     )
+
+
+def is_traced(tree: Tree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))

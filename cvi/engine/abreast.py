@@ -3,6 +3,7 @@
 Each part has a slot, with its own step size, trust region and stop.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -194,6 +195,7 @@ def as_climb(state: State, rows: np.ndarray) -> Climb:
         list(steps.elbo[:, None]),
         steps.elbo.tolist(),
         steps.rate.tolist(),
+        [time.monotonic()] * len(rows),  # The steps ran inside one program.
         converged=bool(steps.converged[-1] and finite[-1]),
         joined=bool(steps.joined[-1]),
         failed=not finite[0],

@@ -1,5 +1,6 @@
 """The course of one start."""
 
+import time
 from dataclasses import dataclass, field
 
 import jax
@@ -21,9 +22,11 @@ class Climb:
     shares: list[np.ndarray] = field(default_factory=list)
     elbos: list[float] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # At the end of each step.
     converged: bool = False
     joined: bool = False  # Whether it was stopped on reaching a converged start.
     seconded: bool = False  # Whether it began where two starts of another plan ended.
+    resumed: bool = False  # Whether it began where an earlier fit ended.
     failed: bool = False
     misled: bool = False  # Whether its batches settled where all rows do not.
     momentum: Momentum = field(default_factory=Momentum)
@@ -36,8 +39,13 @@ class Climb:
         self.shares.append(np.asarray(info.shares))
         self.elbos.append(float(info.shares.sum()))
         self.rates.append(float(info.rate))
+        self.times.append(time.monotonic())
         bad = np.sum(~np.isfinite(self.elbos[-4 * MAX_FAILURES :]))
         self.failed = bool(bad >= min(MAX_FAILURES, len(self.elbos)))
+
+    def course(self, began: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each step's ELBO and rate, and its seconds since the run began."""
+        return np.array(self.elbos), np.array(self.rates), np.array(self.times) - began
 
     @property
     def settled_shares(self) -> np.ndarray:

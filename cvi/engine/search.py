@@ -87,23 +87,25 @@ class Search:
         noise = np.nanstd(later) / len(later) ** 0.5
         return not np.nanmedian(later) - np.nanmedian(earlier) < 0.01 + 4 * noise
 
-    def run(
-        self, starts: int, most: int, adjust: Callable[[Q], Q], if_rough: int = 0
-    ) -> None:
+    def run(self, starts: int, most: int, if_rough: int = 0) -> None:
         """Run `starts` starts, and up to `most` until two find the best optimum.
 
-        After some rounds it goes on only while steps are left. `adjust` may replace the
-        first starting point. If some start ends far lower, it runs at least `if_rough`.
+        After some rounds it goes on only while steps are left. If some start ends far
+        lower, it runs at least `if_rough`.
         """
         for attempt in range(most + MAX_ATTEMPTS):
-            q = self.start(attempt)
-            self.attempt(q if attempt else adjust(q))
+            self.attempt(self.start(attempt))
             count = len(self.climbs)
-            enough = count >= starts and (count >= if_rough or not self.is_rough())
+            fair = count - sum(map(self.is_stale, self.climbs))
+            enough = fair >= starts and (fair >= if_rough or not self.is_rough())
             if count >= most or (enough and self.confirmed()):
                 return
             if self.one_step or (count >= ROUNDS * starts and self.is_spent()):
                 return
+
+    def is_stale(self, climb: Climb) -> bool:
+        """Whether it came from an earlier fit, and so far has been of no use."""
+        return climb.resumed and not self.agree(climb, self.best)
 
     def is_rough(self) -> bool:
         """Whether a start ended far below another, so that two may agree by chance."""
@@ -200,4 +202,9 @@ class Search:
         if arrived:
             return lag > CLEARLY_WORSE + 3 * float(np.std(recent[-4:]))
         slow = (recent[-1] - recent[0]) * 10 < lag
-        return slow and len(climb.elbos) > 2 * len(leader.elbos) + PATIENCE
+        return slow and len(climb.elbos) > 2 * self.pace(leader) + PATIENCE
+
+    def pace(self, leader: Climb) -> float:
+        """The steps that the leader took or, if it was resumed, would have taken."""
+        fresh = (len(x.elbos) for x in self.climbs if not x.resumed)
+        return len(leader.elbos) + (next(fresh, np.inf) if leader.resumed else 0)

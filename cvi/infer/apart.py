@@ -1,6 +1,6 @@
 """Fit, correct and judge independent parts apart, through the programs of one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Lock
@@ -44,6 +44,7 @@ from cvi.infer.program import Program
 from cvi.infer.progress import Progress
 from cvi.infer.resume import flatten, restore
 from cvi.infer.scout import SCOUT_WORK, SCOUTED, Scan
+from cvi.infer.settings import Settings
 from cvi.plan.apart import Index, Parts
 from cvi.plan.choose import constant_factors
 from cvi.plan.free import is_linear
@@ -62,17 +63,6 @@ class Apart(NamedTuple):
 
     reading: Reading
     parts: Parts
-
-
-class Settings(NamedTuple):
-    """As in `CVI`."""
-
-    max_steps: int
-    step_size: float
-    num_starts: int | None
-    correct: bool
-    effective_draws: int | None
-    resume: Mapping[str, np.ndarray]  # Each array has a row for each part.
 
 
 class NoStart(Exception):
@@ -121,6 +111,7 @@ class Run:
     program: Program
     settings: Settings
     draws: Draws  # Of the whole, into which each part writes its own.
+    resumed: bool  # Whether the first start is an earlier fit.
 
     def search(self, jobs: Sequence[Job]) -> None:
         """Run the starts that every part takes, side by side."""
@@ -128,6 +119,7 @@ class Run:
         starts = stack([job.starts for job in jobs])
         found = first.abreast.search(inputs, starts, first.max_steps, first.rng)
         for job, climbs in zip(jobs, found, strict=True):
+            climbs[0].resumed = self.resumed
             job.search.adopt(climbs)
             if job.search.climbs:
                 job.elbo = job.search.best.elbo
@@ -138,7 +130,7 @@ class Run:
         least, most = count_starts(program.plan, settings.num_starts)
         count = len(search.climbs)
         if count < least or (count < most and not search.confirmed()):
-            search.run(least, most, lambda q: q)
+            search.run(least, most)
         if not search.climbs:
             raise NoStart(self.parts.name(job.index))
         view = refine(program, search, job.scan())
@@ -188,15 +180,18 @@ def fit_apart(
     progress: Progress,
 ) -> Fit:
     (reading, parts), interrupts = route, progress.interrupts
+    progress.compiling(0)
     program, audit = program_of(parts.whole, parts), Audit(reading, reading.build())
     attempts = range(count_starts(program.plan, settings.num_starts)[0])
     starts = [parts.starts(reading.data, rng, attempt) for attempt in attempts]
-    starts[0] = restore(settings.resume, {OUTER: starts[0]})[OUTER]
+    if earlier := restore(settings.resume, {OUTER: starts[0]}):
+        starts = [earlier[OUTER], *starts[:-1]]
     jobs = make_jobs(route, program, settings, starts, rng, interrupts.check)
     nodes = parts.whole.unknowns
     count = jobs[0].corrector.stored_draws(sum(x.size for x in nodes.values()))
     draws = {site: np.empty((count, *x.shape)) for site, x in nodes.items()}
-    run, width = Run(parts, program, settings, draws), jobs[0].search.abreast.width
+    run = Run(parts, program, settings, draws, bool(earlier))
+    width = jobs[0].search.abreast.width
     groups = [jobs[start : start + width] for start in range(0, len(jobs), width)]
     try:
         warm_up(program, jobs[0], parts, audit)
@@ -208,7 +203,7 @@ def fit_apart(
             raise
         for job in filter(lambda job: not job.findings, jobs):
             run.cut_short(job)
-    return collect(run, jobs, audit, source, rng)
+    return collect(run, jobs, audit, source, rng, progress.began)
 
 
 def make_jobs(
@@ -306,6 +301,7 @@ def collect(
     audit: Audit,
     source: Source,
     rng: np.random.Generator,
+    began: float,
 ) -> Fit:
     parts, whole, plan = run.parts, run.parts.whole, run.program.plan
     count = len(next(iter(run.draws.values())))
@@ -327,7 +323,7 @@ def collect(
         len(climbs) == len(jobs) and all(climb.converged for climb in climbs),
         judge_parts(parts, found, flaws, jobs[0].corrector.needed),
         parts.table,
-        joint_history([([constant], [1.0]), *((x.elbos, x.rates) for x in climbs)]),
+        joint_history([([constant], [1.0], [0.0]), *(x.course(began) for x in climbs)]),
         source,
         flatten(stack([job.q for job in jobs])),
         float(constant + log_z),

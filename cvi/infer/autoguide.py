@@ -1,9 +1,11 @@
 """CVI as a guide for stock SVI."""
 
 import copy
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import jax
@@ -16,27 +18,42 @@ from jax import Array, lax
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide
 
-from cvi.blocks.block import PARAMS, Draw, Inputs, Q
-from cvi.devices.batching import batch_size, batched
+from cvi.blocks.block import PARAMS, Q
+from cvi.blocks.params import ParamBlock
+from cvi.devices.arrays import is_traced
+from cvi.devices.raveled import Raveled
 from cvi.engine.control import State
-from cvi.engine.step import Engine
+from cvi.engine.step import Batch, Engine
 from cvi.graph.model import Data, Model, Values
 from cvi.graph.read.arguments import Arguments, ModelFunction
-from cvi.infer.feed import Batches, Feed, make_feed
+from cvi.infer.cvi import CVI
+from cvi.infer.feed import (
+    OTHER_DATA,
+    Batches,
+    Feed,
+    Fitted,
+    agree,
+    make_feed,
+)
 from cvi.infer.optimizer import Natural
+from cvi.infer.resume import flatten
+from cvi.infer.stage import Stage, unravel
 from cvi.plan.batches import local_names
-from cvi.plan.choose import Choices, Groups, Plan
+from cvi.plan.choose import Choices, Groups
 from cvi.plan.forms import Families
 from cvi.posterior.posterior import generator
+from cvi.results.fit import Fit
 
 # Quantiles take as many draws as two seconds of work allow, within these bounds.
 QUANTILE_WORK, QUANTILE_DRAWS = 2e9, (1000, 40_000)
+CLOCK = 2**20  # Its latest origin, from which float32 still counts in ones.
 
 
 class AutoCVI(AutoGuide):
     """A guide with the plan of `CVI`, for `SVI` with `NaturalGradient`.
 
-    It has one start, and no correction or verdict. See `CVI` for the options.
+    It has one start; `to_fit` adds the others, the correction and a verdict.
+    See `CVI` for the options.
     """
 
     def __init__(
@@ -63,20 +80,24 @@ class AutoCVI(AutoGuide):
         feed = self._ready()
         params = declare_params(feed.plan.model, feed.inputs.data)
         current, params = lax.stop_gradient((natural, params))
-        state = current.state._replace(q={**current.state.q, PARAMS: params})
         if numpyro.get_mask() is False:
-            return guide_predictions(feed, state.q, natural.witness)
-        plan, engine, inputs = feed.read((args, kwargs))
-        batch = engine.batch(inputs, state)
+            return guide_predictions(feed, feed.posterior(current, params))
+        stage = feed.read((args, kwargs))
+        plan, engine, inputs = stage.plan, stage.engine, stage.inputs
         given: dict[str, Any] = {PARAMS: params}
-        given |= fit_locals(engine, inputs, state) if engine.locals else {}
-        q: Q = {**state.q, **given}
-        values, log_q = draw_latents(plan, batch.plain(inputs), q, numpyro.prng_key())
+        batch = Batch()
+        if engine.plate:
+            state = unravel(current.raveled)
+            batch = engine.batch(inputs, state)
+            state = state._replace(q={**state.q, **given})
+            given |= fit_locals(engine, inputs, state) if engine.locals else {}
+        own = replace(stage, inputs=batch.plain(inputs)) if engine.plate else stage
+        values, log_q = own.draw(current.raveled, given, next_key())
         for block in engine.locals:  # The model scales their densities to all rows.
-            log_q -= (engine.scale - 1) * block.form.family.entropy(q[block.name]).sum()
+            entropy = block.form.family.entropy(given[block.name])
+            log_q -= (engine.scale - 1) * entropy.sum()
         if natural.step_size:
-            witness = feed.witness(inputs.data)
-            gradient, elbo = change(engine, inputs, current, given, witness)
+            gradient, elbo = change(stage, current, given, feed.witness(inputs.data))
             # A bad batch shows in the loss, so that `stable_update` can skip it.
             log_q += carry(natural, gradient) + (0 * elbo if engine.plate else 0)
         else:
@@ -97,11 +118,8 @@ class AutoCVI(AutoGuide):
         **kwargs: Any,
     ) -> dict[str, Array]:
         """Draw the latent and deterministic sites of the data that were fitted."""
-        plan, inputs, q = self._posterior(
-            params, (args, kwargs) if args or kwargs else None
-        )
-        keys = jax.random.split(rng_key, int(np.prod(sample_shape)))
-        draws = draw_many(plan, inputs, q, keys)
+        fitted = self._posterior(params, (args, kwargs) if args or kwargs else None)
+        draws = fitted.draw_many(rng_key, math.prod(sample_shape))
         return jax.tree.map(lambda x: x.reshape((*sample_shape, *x.shape[1:])), draws)
 
     def median(self, params: dict[str, Any]) -> dict[str, Array]:
@@ -110,16 +128,43 @@ class AutoCVI(AutoGuide):
 
     def quantiles(self, params: dict[str, Any], quantiles: Any) -> dict[str, Array]:
         """Estimate each site's quantiles, along a new first axis, from draws."""
-        plan, inputs, q = self._posterior(params)
-        count = int(np.clip(QUANTILE_WORK / plan.work, *QUANTILE_DRAWS))
-        draws = draw_many(plan, inputs, q, jax.random.split(jax.random.key(0), count))
-        return jax.tree.map(
-            lambda x: jnp.quantile(x, jnp.asarray(quantiles), axis=0), draws
-        )
+        fitted = self._posterior(params)
+        count = int(np.clip(QUANTILE_WORK / fitted.stage.plan.work, *QUANTILE_DRAWS))
+        draws = fitted.draw_many(jax.random.key(0), count)
+        return jax.tree.map(partial(quantile, levels=quantiles), draws)
+
+    def to_fit(
+        self, rng_key: Array, params: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Fit:
+        """End a run of SVI as `CVI.run` ends: with the correction and a verdict.
+
+        The q in `params` is the first start, and goes on if it has not converged.
+        Further starts follow where the optimum may not be unique.
+
+        Args:
+            rng_key: The key of those starts and of the correction.
+            params: As from `SVI.run` or `SVI.get_params`.
+            *args: The model's arguments, with all rows; by default those of `SVI.init`.
+            **kwargs: The same.
+        """
+        feed, natural = self._ready(), self._natural(params)
+        if not (args or kwargs):
+            if not agree(natural.witness, feed.witness(feed.inputs.data)):
+                raise ValueError(OTHER_DATA.format("to_fit"))
+            assert self._origin
+            args, kwargs = self._origin[0]
+        q = dict(natural.state.q)
+        if (model := feed.plan.model).params:
+            q[PARAMS] = ParamBlock(model, ()).at(feed.inputs.data, params)
+        resume = {key: x.astype(float) for key, x in flatten(q).items()}
+        families, blocks = self._choices
+        with feed.fitting() as function:
+            fitter = CVI(function, families=families, blocks=blocks)
+            return fitter._run(rng_key, (args, kwargs), resume)
 
     def _start(self, args: tuple, kwargs: dict, key: Array) -> Natural:
         """Plan the model; NumPyro calls this only when the parameter has no value."""
-        if any(map(is_traced, jax.tree.leaves((args, kwargs)))):
+        if is_traced((args, kwargs)):
             raise ValueError(
                 "AutoCVI reads the data in SVI.init, so they cannot be traced there. "
                 "Call init outside jax.jit; update can be jitted."
@@ -128,9 +173,10 @@ class AutoCVI(AutoGuide):
             rng = np.random.default_rng(0) if is_traced(key) else generator(key)
             self._origin = (args, kwargs), copy.deepcopy(rng), jax.enable_x64.value
             state, feed = self._plan((args, kwargs), rng), self._ready()
-        clock = jax.random.randint(key, (), 0, 2**20)
-        natural = Natural(state, clock, feed.witness(feed.inputs.data))
-        return jax.tree.map(lambda x: jnp.array(x, float), natural)
+        clock: Any = rng.integers(CLOCK)
+        clock = jax.random.randint(key, (), 0, CLOCK) if is_traced(key) else clock
+        natural = Natural(Raveled.of(state), clock, feed.witness(feed.inputs.data))
+        return jax.tree.map(as_parameter, natural)
 
     def _plan(self, arguments: Arguments, rng: np.random.Generator) -> State:
         self._feed = make_feed(self.model, arguments, Choices.of(*self._choices), rng)
@@ -138,11 +184,18 @@ class AutoCVI(AutoGuide):
 
     def _posterior(
         self, params: dict[str, Any], arguments: Arguments | None = None
-    ) -> tuple[Plan, Inputs, Q]:
-        feed, natural = self._ready(), params[self._name]
+    ) -> Fitted:
+        feed, natural = self._ready(), self._natural(params)
         own = {name: params[name] for name in feed.plan.model.params}
-        q = {**natural.state.q, PARAMS: own}
-        return feed.posterior(q, natural.witness, arguments)
+        return feed.posterior(natural, own, arguments)
+
+    def _natural(self, params: dict[str, Any]) -> Natural:
+        if not isinstance(params, Mapping) or self._name not in params:
+            raise ValueError(
+                f"params must hold this guide's {self._name!r}: pass `result.params` "
+                "from SVI.run, or `svi.get_params(state)`."
+            )
+        return params[self._name]
 
     def _ready(self) -> Feed:
         if self._feed is None:
@@ -173,13 +226,25 @@ def add_factor(name: str, log_factor: Array) -> None:
     numpyro.sample(name, fn, obs=fn.sample(None), infer={"is_auxiliary": True})
 
 
-def is_traced(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer)
+def as_parameter(x: Any) -> Array:
+    """A float array of the caller's precision, without compiling a conversion."""
+    if is_traced(x):
+        return x.astype(float)
+    return jax.device_put(np.array(x, jax.dtypes.canonicalize_dtype(float)))
 
 
-def guide_predictions(feed: Feed, q: Q, witness: Array) -> dict[str, Array]:
-    plan, inputs, q = feed.posterior(q, witness)
-    values, _ = draw_latents(plan, inputs, q, numpyro.prng_key())
+def quantile(draws: Array, levels: Any) -> Array:
+    if is_traced((draws, levels)):
+        return jnp.quantile(draws, jnp.asarray(levels), axis=0)
+    return as_parameter(np.quantile(np.asarray(draws, float), levels, axis=0))
+
+
+def next_key() -> Array:
+    return cast(Array, numpyro.prng_key())
+
+
+def guide_predictions(feed: Feed, fitted: Fitted) -> dict[str, Array]:
+    plan, values = fitted.stage.plan, fitted.draw(next_key())
     if not (isinstance(feed, Batches) and feed.order is None):
         return emit(plan.model, values)
     # The model draws the locals of a stream's new rows from their prior.
@@ -190,16 +255,14 @@ def guide_predictions(feed: Feed, q: Q, witness: Array) -> dict[str, Array]:
 fit_locals = jax.jit(Engine.fit_locals, static_argnums=0)
 
 
-@partial(jax.jit, static_argnums=0)
 def change(
-    engine: Engine, inputs: Inputs, natural: Natural, given: Q, witness: Array
+    stage: Stage, natural: Natural, given: Q, witness: Array
 ) -> tuple[Natural, Array]:
     """The parameter less its value after one step, and that step's ELBO."""
-    key = jax.random.key(natural.clock.round().astype(int))
-    keys, step_size = jax.random.split(key, len(engine.blocks)), natural.step_size
-    state, info = engine.step(inputs, natural.state, given, keys, step_size or 1.0)
+    step_size = natural.step_size
+    state, elbo = stage.step(natural.raveled, given, natural.clock, step_size or 1.0)
     after = Natural(state, natural.clock + 1, witness, step_size)
-    return jax.tree.map(jnp.subtract, natural, after), info.shares.sum()
+    return jax.tree.map(jnp.subtract, natural, after), elbo
 
 
 @jax.custom_jvp
@@ -226,37 +289,6 @@ def refuse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         "AutoCVI's gradient is a natural-gradient step, which another optimizer would "
         "distort. Use SVI(model, guide, cvi.NaturalGradient(), loss)."
     )
-
-
-@partial(jax.jit, static_argnums=0)
-def draw_latents(
-    plan: Plan, inputs: Inputs, q: Q, key: Array
-) -> tuple[dict[str, Array], Any]:
-    """Draw constrained values, and their log density under q."""
-    total, keys = Draw(), jax.random.split(key, len(plan.blocks))
-    for block, subkey in zip(plan.draw_order, keys, strict=True):
-        total = total.join(block.sample(inputs, q, subkey, total))
-    values, log_jacobian = plan.model.constrain(
-        total.free, inputs.data, {**q[PARAMS], **total.values}
-    )
-    return {
-        name: values[name] for name in plan.model.latents
-    }, total.log_q - log_jacobian
-
-
-@partial(jax.jit, static_argnums=0)
-def draw_many(plan: Plan, inputs: Inputs, q: Q, keys: Array) -> dict[str, Array]:
-    model = plan.model
-
-    def one(key: Array) -> dict[str, Array]:
-        values, _ = draw_latents(plan, inputs, q, key)
-        derived, known = dict(model.deterministic), {**q[PARAMS], **values}
-        seed = (
-            {model.seed: jax.random.bits(key, dtype=np.uint32)} if model.random else {}
-        )
-        return values | model.evaluate(derived, inputs.data, known, seed)
-
-    return batched(one, keys, batch_size(plan.joint.cost.width))
 
 
 def declare_params(model: Model, data: Data) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """One fit from those of independent sub-models."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from cvi.results.fit import Fit, History, Source
 
 def combine(whole: Model, fits: Mapping[Model, Fit], source: Source) -> Fit:
     each = list(fits.values())
-    kept = [(x.elbo_trace, x._history.rates[x._history.kept]) for x in each]
     return Fit(
         Posterior(tuple(part for x in each for part in x._posterior.parts), {}),
         sum(x.elbo for x in each),
         all(x.converged for x in each),
         joint_verdict({tuple(m.latents): x.diagnostics for m, x in fits.items()}),
         joint_table(whole, {model: x.plan for model, x in fits.items()}),
-        joint_history(kept),
+        joint_history([kept_course(x._history) for x in each]),
         source,
         {prefix(m) + k: v for m, x in fits.items() for k, v in x._resume.items()},
         sum(x.log_evidence for x in each),
@@ -54,12 +52,18 @@ def joint_table(whole: Model, tables: Mapping[Model, Table]) -> Table:
     return sum(tables.values(), note).ordered(list(whole.factors))
 
 
-def joint_history(climbs: Sequence[tuple[Any, Any]]) -> History:
-    """From the ELBOs and rates of independent climbs, each staying where it ended."""
-    steps = max(len(elbos) for elbos, _ in climbs)
-    last = (np.minimum(np.arange(steps), len(elbos) - 1) for elbos, _ in climbs)
-    both = np.array([np.array(x)[:, at] for x, at in zip(climbs, last, strict=True)])
-    return History([both[:, 0].sum(axis=0)], [both[:, 1].min(axis=0)], 0)
+def kept_course(history: History) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    elbos, rates, kept, seconds = history
+    assert seconds
+    return elbos[kept], rates[kept], seconds[kept]
+
+
+def joint_history(climbs: Sequence[tuple[Any, Any, Any]]) -> History:
+    """From the courses of independent climbs, each staying where it ended."""
+    steps = max(len(x[0]) for x in climbs)
+    padded = [np.array(x)[:, np.minimum(range(steps), len(x[0]) - 1)] for x in climbs]
+    elbos, rates, seconds = np.swapaxes(padded, 0, 1)
+    return History([elbos.sum(axis=0)], [rates.min(axis=0)], 0, [seconds.max(axis=0)])
 
 
 def prefix(model: Model) -> str:
@@ -67,7 +71,6 @@ def prefix(model: Model) -> str:
     return f"{next(iter(model.latents))}: "
 
 
-def resuming(fit: Fit, model: Model) -> Fit:
-    """A fit from which this sub-model goes on."""
-    saved = {key.removeprefix(prefix(model)): x for key, x in fit._resume.items()}
-    return replace(fit, _resume=saved)
+def resuming(saved: Mapping[str, np.ndarray], model: Model) -> dict[str, np.ndarray]:
+    """The q from which this sub-model goes on."""
+    return {key.removeprefix(prefix(model)): x for key, x in saved.items()}

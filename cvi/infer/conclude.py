@@ -116,6 +116,7 @@ class Ending:
     search: Search
     audit: Audit
     source: Source
+    began: float  # When the run did, by `time.monotonic`.
     notes: tuple[str, ...]
     corrector: Corrector
     caveat: str = ""
@@ -186,7 +187,7 @@ class Ending:
             best.converged,
             found,
             plan.table(search.inputs) + Table((), (), self.notes),
-            history(search),
+            history(search, self.began),
             self.source,
             flatten(fetch(best.state.q)),
             log_z,
@@ -237,10 +238,9 @@ def evidence(
     return float(sum(shares.values())), float(np.sqrt(variance))
 
 
-def history(search: Search) -> History:
-    best = search.best
+def history(search: Search, began: float) -> History:
+    best, courses = search.best, [climb.course(began) for climb in search.climbs]
+    elbos, rates, seconds = map(list, zip(*courses, strict=True))
     return History(
-        [np.array(climb.elbos) for climb in search.climbs],
-        [np.array(climb.rates) for climb in search.climbs],
-        kept=[climb is best for climb in search.climbs].index(True),
+        elbos, rates, [x is best for x in search.climbs].index(True), seconds
     )

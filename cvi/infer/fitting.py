@@ -1,6 +1,6 @@
 """Fit q: climb from several starts, scan for a higher optimum, and recentre."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from cvi.blocks.angles import TURNS
-from cvi.blocks.block import Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.joint import OUTER
 from cvi.blocks.relabel import mixture_labels
@@ -24,10 +23,13 @@ from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
 from cvi.infer.approach import approach
 from cvi.infer.program import Program, is_on_host
+from cvi.infer.progress import Progress
 from cvi.infer.relay import sow
+from cvi.infer.resume import resume
 from cvi.infer.route import Route, passes_for
 from cvi.infer.scout import Scan, find_labels, scout, scout_labellings
 from cvi.infer.seams import find_turns
+from cvi.infer.settings import Settings
 from cvi.plan.choose import Plan
 
 COSTLY = 3e6  # The work in one density above which a start takes seconds.
@@ -102,36 +104,39 @@ def warm_up(route: Route, search: Search, audit: Audit) -> None:
 
 
 def fit_q(
-    route: Route,
-    search: Search,
-    audit: Audit,
-    starts: int | None,
-    adjust: Callable[[Q], Q] | None,
-    check: Callable[[], object],
+    route: Route, search: Search, audit: Audit, settings: Settings, progress: Progress
 ) -> View | None:
-    """The best q, or None if no start has an ELBO; `adjust` may replace the first."""
-    program, plan = route.program, route.program.plan
+    """The best q, or None if no start has an ELBO."""
+    program, plan, inputs = route.program, route.program.plan, search.inputs
+    hosted = inputs.layout[FIELD].cost / 4 if is_on_host(inputs) else 0
+    asked = settings.num_starts
+    least, most = count_starts(plan, asked, hosted)
     try:
+        progress.compiling(least)
         warm_up(route, search, audit)
-        check()
-        inputs = search.inputs
-        hosted = inputs.layout[FIELD].cost / 4 if is_on_host(inputs) else 0
-        least, most = count_starts(plan, starts, hosted)
-        blind = plan.joint.outer.size and not plan.bounded
-        if starts or adjust or not (route.approached or route.clustered):
-            rough = blind or (plan.model.summed and not starts)
-            if not sow(program, search, route.seeds):
-                search.run(
-                    least, most, adjust or dict, BLIND_ROUNDS * least if rough else 0
-                )
-        else:
-            lead(route, search, least, most)
-        if search.climbs and not (starts or search.engine.plate):
+        progress.interrupts.check_unless_holding()
+        resume(search, settings.resume, optional=not (asked or search.one_step))
+        if len(search.climbs) < most or not (asked or search.best.converged):
+            start_afresh(route, search, asked, least, most)
+        if search.climbs and not (asked or search.engine.plate):
             challenge(search)
     except (NotImplementedError, TypeError, ValueError) as error:
         refuse_underivable(plan.model, search.inputs.data, error)
         raise
+    progress.phase("looking for a higher optimum")
     return refine(program, search) if search.climbs else None
+
+
+def start_afresh(
+    route: Route, search: Search, asked: int | None, least: int, most: int
+) -> None:
+    plan = route.program.plan
+    if not asked and (route.approached or route.clustered):
+        lead(route, search, least, most)
+    elif not sow(route.program, search, route.seeds):
+        blind = plan.joint.outer.size and not plan.bounded
+        rough = blind or (plan.model.summed and not asked)
+        search.run(least, most, BLIND_ROUNDS * least if rough else 0)
 
 
 def lead(route: Route, search: Search, least: int, most: int) -> None:
@@ -140,10 +145,10 @@ def lead(route: Route, search: Search, least: int, most: int) -> None:
     if route.approached and approach(route.program, search, leads):
         return
     led = [search.attempt({**search.start(0), OUTER: start}) for start in leads]
-    search.run(least, most, dict)
+    search.run(least, most)
     rough = search.climbs and search.is_rough()
     if rough and not any(x.elbo > search.best.elbo - CLEARLY_WORSE / 2 for x in led):
-        search.run(BLIND_ROUNDS * least, most, dict)
+        search.run(BLIND_ROUNDS * least, most)
 
 
 def refine(program: Program, search: Search, scan: Scan | None = None) -> View:
@@ -173,9 +178,7 @@ def turn_angles(program: Program, search: Search) -> bool:
         return False
     turned = replace(search, climbs=[])
     turned.inputs = view.inputs._replace(layout={**view.inputs.layout, TURNS: turns})
-    turned.run(
-        len(before), max(len(before), count_starts(program.plan, None)[1]), lambda q: q
-    )
+    turned.run(len(before), max(len(before), count_starts(program.plan, None)[1]))
     if not turned.climbs or turned.best.elbo < search.best.elbo - CLEARLY_WORSE / 2:
         return False
     vars(search).update(vars(turned))  # With all that it remembers of its starts.

@@ -10,6 +10,7 @@ from jax import Array
 from numpyro.optim import Adam
 
 from cvi.devices.batching import select
+from cvi.devices.raveled import Raveled
 from cvi.engine.control import State
 
 
@@ -18,11 +19,16 @@ from cvi.engine.control import State
 class Natural:
     """The guide's one parameter. The loss's gradient in it is minus the next step."""
 
-    state: State
+    raveled: Raveled  # The engine's state.
     clock: Array  # Counts steps from a random origin, and seeds each one.
     witness: Array  # A checksum of the data that the last step saw.
     # Set only while `NaturalGradient` evaluates the loss.
     step_size: float | None = field(default=None, metadata={"static": True})
+    shape = ()  # NumPyro's `scan` asks each of the guide's sites for one.
+
+    @property
+    def state(self) -> State:
+        return self.raveled.tree()
 
 
 class NaturalGradient(Adam):
@@ -95,14 +101,8 @@ def partition(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 def apply_step(natural: Natural, gradient: Natural) -> Natural:
     """Apply a step. The clock moves by one, which undoes any scaling of the loss."""
     moved = jax.tree.map(lambda x, g: x - g / -gradient.clock, natural, gradient)
-    finite = jnp.array(
-        [True, *(jnp.isfinite(x).all() for x in jax.tree.leaves(moved.state.q))]
-    )
-    controls = {
-        name: control._replace(
-            count=control.count.round(), stalls=control.stalls.round()
-        )
-        for name, control in moved.state.controls.items()
-    }
-    state = select(finite.all(), moved.state._replace(controls=controls), natural.state)
-    return Natural(state, moved.clock, moved.witness)
+    size = sum(
+        x.size for x in jax.tree.leaves(natural.raveled.blank().q)
+    )  # q is first.
+    finite = jnp.isfinite(moved.raveled.vector[:size]).all()
+    return replace(moved, raveled=select(finite, moved.raveled, natural.raveled))

@@ -7,6 +7,7 @@ import numpy as np
 from cvi.blocks.block import Inputs
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.family import FamilyBlock
+from cvi.devices.arrays import is_traced
 from cvi.devices.compile import Ahead
 from cvi.engine.passes import Passes
 from cvi.graph.check.screen import screen
@@ -29,6 +30,14 @@ from cvi.plan.batches import (
 )
 from cvi.plan.choose import Choices, Plan
 from cvi.plan.topics import counts_of
+
+TRACED = (
+    "CVI plans from the values of the data and compiles its own programs, so it cannot "
+    "run under jax.vmap, jax.jit or jax.grad. To fit many data sets at once, put one "
+    "numpyro.plate over them in the model, with a mask if their lengths differ: each "
+    "is then fitted and judged apart. Or loop in Python, where data of the same shapes "
+    "compile only once."
+)
 
 
 class Minibatch(NamedTuple):
@@ -158,6 +167,8 @@ def plan_stream(reading: Reading, plate: Plate, choices: Choices) -> Minibatch:
 def read_whole(model: ModelFunction, arguments: Arguments) -> Subsampling:
     """Read a model on all its rows, and check its data."""
     plates, whole = read_subsampling(model, *arguments)
+    if whole and is_traced(whole.data):
+        raise ValueError(TRACED)
     return Subsampling(plates, whole and screen(recall(settled(whole))))
 
 

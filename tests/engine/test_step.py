@@ -34,7 +34,7 @@ def search(density, size, starts=1, frames=4, most=None, max_steps=500, if_rough
     found = Search(
         blocks, engine, engine.compile(1e6), inputs, rng, max_steps, 1.0, False
     )
-    found.run(starts, most or starts, lambda q: q, if_rough)
+    found.run(starts, most or starts, if_rough)
     return found
 
 

@@ -11,6 +11,7 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import special, stats
 
 import cvi
+from models import labels
 from tests.tiers import tiered
 
 KEY = jax.random.key(0)
@@ -154,3 +155,140 @@ def test_a_later_design_may_be_fuller_than_the_first(x64):
     state, later = svi.init(KEY, np.eye(60), y), np.eye(60) + np.eye(60, k=7)
     evidence = stats.multivariate_normal(cov=np.eye(60) + later @ later.T).logpdf(y)
     assert svi.update(state, later, y)[1] == pytest.approx(-evidence)
+
+
+GROUP = np.arange(24) % 4
+SCORES = np.random.default_rng(0).normal(GROUP, 1.0)
+
+
+def grouped(y, group=GROUP):
+    tau = numpyro.sample("tau", dist.HalfNormal(2))
+    with numpyro.plate("group", 4):
+        u = numpyro.sample("u", dist.Normal(0, tau))
+    numpyro.sample("y", dist.Normal(u[group], 1), obs=y)
+
+
+def grouped_truth(y):
+    """The evidence, and the mean and sd of tau, on a grid."""
+    taus, same = np.linspace(0, 12, 1201), GROUP[:, None] == GROUP
+    normals = (stats.multivariate_normal(cov=np.eye(24) + t**2 * same) for t in taus)
+    density = stats.halfnorm(scale=2).pdf(taus) * [x.pdf(y) for x in normals]
+    mean = np.average(taus, weights=density)
+    sd = np.average((taus - mean) ** 2, weights=density) ** 0.5
+    return np.log(np.trapezoid(density, taus)), mean, sd
+
+
+def compiled(caplog):
+    return [x.getMessage() for x in caplog.records if "Compiling" in x.getMessage()]
+
+
+def test_to_fit_goes_on_from_svi_with_its_step_and_corrects(caplog):
+    guide, svi = make(grouped)
+    result = svi.run(KEY, 40, SCORES, progress_bar=False)
+    with jax.log_compiles():
+        fit = guide.to_fit(KEY, result.params, SCORES)
+    assert compiled(caplog) and not any("one_pass" in x for x in compiled(caplog))
+    evidence, mean, sd = grouped_truth(SCORES)
+    assert fit.diagnostics.verdict == "good"
+    assert fit.log_evidence == pytest.approx(evidence, abs=0.05)
+    assert fit.history.elbo[0] == pytest.approx(fit.elbo, abs=0.5)
+    tau = fit.sample(KEY, 8000)["tau"]
+    assert (tau.mean(), tau.std()) == pytest.approx((mean, sd), abs=0.08 * sd)
+    assert fit.to_arviz().posterior["u"].dims == ("chain", "draw", "group")
+    assert guide.to_fit(KEY, result.params).elbo == fit.elbo
+
+
+@pytest.mark.slow
+def test_to_fit_finishes_a_short_run_on_the_data_that_it_is_given():
+    guide, svi = make(grouped)
+    state, _ = jax.jit(svi.update)(svi.init(KEY, SCORES), 2 * SCORES)
+    with pytest.raises(ValueError, match=r"other data.*to_fit"):
+        guide.to_fit(KEY, svi.get_params(state))
+    with pytest.raises(ValueError, match=r"result\.params"):
+        guide.to_fit(KEY, state, SCORES)
+    fit = guide.to_fit(KEY, svi.get_params(state), 2 * SCORES)
+    assert fit.diagnostics.verdict == "good"
+    assert fit.log_evidence == pytest.approx(grouped_truth(2 * SCORES)[0], abs=0.05)
+
+
+@pytest.mark.slow
+def test_to_fit_goes_on_from_the_params_that_adam_left():
+    def model(y):
+        tau = numpyro.param("tau", 1.0, constraint=dist.constraints.positive)
+        with numpyro.plate("row", len(y)):
+            u = numpyro.sample("u", dist.Normal(0, tau))
+            numpyro.sample("y", dist.Normal(u), obs=y)
+
+    (guide, svi), y = make(model), np.random.default_rng(0).normal(0, 3, 200)
+    fit = guide.to_fit(KEY, svi.run(KEY, 200, y, progress_bar=False).params, y)
+    assert fit.params["tau"] == pytest.approx(np.sqrt(np.mean(y**2) - 1), rel=0.01)
+    assert fit.history.elbo[0] == pytest.approx(fit.elbo, abs=2)
+
+
+@pytest.mark.slow
+def test_to_fit_sums_out_the_labels_that_svi_took_by_mean_field():
+    guide, svi = make(labels.chain)
+    with pytest.warns(UserWarning, match="discrete latent"):
+        params = svi.run(KEY, 10, progress_bar=False).params
+    fit, whole = guide.to_fit(KEY, params), cvi.CVI(labels.chain).run(KEY)
+    assert fit.diagnostics.verdict == "good"
+    assert fit.log_evidence == pytest.approx(whole.log_evidence, abs=0.05)
+
+
+@pytest.mark.slow
+def test_to_fit_after_batches_reads_all_rows():
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal())
+        with numpyro.plate("row", 24, subsample_size=6) as rows:
+            numpyro.sample("y", dist.Normal(mu, 1), obs=y[rows])
+
+    (guide, svi), y = make(model), jnp.array(SCORES)
+    fit = guide.to_fit(KEY, svi.run(KEY, 5, y, progress_bar=False).params, y)
+    assert fit.marginal("mu").mean == pytest.approx(SCORES.sum() / 25, rel=1e-4)
+
+
+class Holder:
+    """Its arrays are out of the reach of `with_new_views`."""
+
+    group, y = GROUP.copy(), SCORES.copy()
+
+    def __call__(self):
+        grouped(self.y, self.group)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [Holder(), lambda: grouped(SCORES)])
+def test_captured_arrays_serve_svi_in_float32_and_the_steps_in_float64(model):
+    guide, svi = make(model)
+    for _ in range(2):
+        result = svi.run(KEY, 40, progress_bar=False)
+    evidence = grouped_truth(SCORES)[0]
+    assert -result.losses[-20:].mean() == pytest.approx(evidence, abs=0.5)
+    fit = guide.to_fit(KEY, result.params)
+    assert fit.log_evidence == pytest.approx(evidence, abs=0.05)
+
+
+@pytest.mark.slow
+def test_steps_inside_the_callers_program_reach_the_same_optimum(monkeypatch):
+    """As on an accelerator."""
+    monkeypatch.setattr("cvi.infer.feed.can_step_aside", lambda _: False)
+    guide, svi = make(grouped)
+    result, (evidence, _, _) = svi.run(KEY, 40, SCORES), grouped_truth(SCORES)
+    assert -result.losses[-20:].mean() == pytest.approx(evidence, abs=0.5)
+    loss = Trace_ELBO(200).loss(KEY, result.params, grouped, guide, SCORES)
+    assert -loss == pytest.approx(evidence, abs=0.2)
+
+
+@pytest.mark.slow
+def test_many_particles_are_independent_draws_and_runs_can_be_mapped():
+    guide, svi = make(grouped)
+    state = svi.init(KEY, SCORES)
+
+    def run(y):
+        return jax.lax.scan(lambda x, _: svi.update(x, y), state, length=40)[0]
+
+    params = svi.get_params(jax.vmap(run)(np.array([SCORES, 2 * SCORES])))
+    for row, y in enumerate([SCORES, 2 * SCORES]):
+        own = jax.tree.map(lambda x, row=row: x[row], params)
+        loss = Trace_ELBO(200).loss(KEY, own, grouped, guide, y)
+        assert -loss == pytest.approx(grouped_truth(y)[0], abs=0.2)
