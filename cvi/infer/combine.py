@@ -49,7 +49,7 @@ def joint_verdict(verdicts: Mapping[tuple[str, ...], Diagnostics]) -> Diagnostic
 def joint_table(whole: Model, tables: Mapping[Model, Table]) -> Table:
     sets = "; ".join(names(list(model.latents)) for model in tables)
     note = Table((), (), (f"These sub-models are fitted and judged apart: {sets}.",))
-    return sum(tables.values(), note).ordered(list(whole.factors))
+    return sum(tables.values(), note).of(whole)
 
 
 def kept_course(history: History) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -24,6 +24,7 @@ from cvi.labels.marginal import Summed
 from cvi.labels.opened import opened
 from cvi.plan.apart import find_parts
 from cvi.plan.choose import Choices, Plan
+from cvi.plan.forecast import describe
 from cvi.plan.mixtures import (
     QUICK,
     TOO_SLOW,
@@ -39,8 +40,9 @@ Router = Callable[[Choices], "Way"]
 UNSUMMED = "{} could not be summed out, since {}, so the fit is by coordinate ascent."
 ALONE = "The model is too large to correct, so the fit is by coordinate ascent."
 RELAYED = (
-    "Coordinate ascent over the labels goes first. Its q is the fit if the components "
-    "hardly overlap and it passes its test; otherwise q(θ) starts from its optima."
+    "Coordinate ascent over the labels goes first. It is the fit if the components "
+    "hardly overlap and it passes its test; otherwise draws go on from its optima, "
+    "and the cost of a step is theirs."
 )
 
 
@@ -226,4 +228,5 @@ def table_of(way: Way) -> Table:
         return describe_sums(way.summed, table_of(way.rest(Choices())))
     if isinstance(way, Apart):
         return way.parts.table
-    return way.program.plan.table(way.inputs) + Table((), (), way.notes)
+    plate = way.minibatch.batched.plate if way.minibatch else None
+    return describe(way.program.plan, way.inputs, plate, way.notes)

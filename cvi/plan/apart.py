@@ -15,11 +15,12 @@ from cvi.graph.analyse.groups import Grouping
 from cvi.graph.analyse.split import Split, common_lengths, find_split, find_tables
 from cvi.graph.model import Data, Model, per_model
 from cvi.graph.packing import Packing
-from cvi.plan.choose import Choices, Plan, components, constant_factors
+from cvi.plan.choose import Choices, Plan, components, describe_constants
 from cvi.plan.factorised import wants_blocks
 from cvi.plan.field import as_field, is_concave, linear_among
+from cvi.plan.forecast import cost_apart
 from cvi.plan.joint import describe_joint, joint_blocks, make_joint
-from cvi.plan.table import CLOSED_FORM, FactorRow, Table
+from cvi.plan.table import Table
 
 MAX_PART = 64  # Latents in a part. More are better in a field than in a dense Gaussian.
 # The latents of a plain field. Apart, more would take minutes, and whole only seconds.
@@ -111,12 +112,12 @@ class Parts:
 
     @property
     def table(self) -> Table:
-        constants = constant_factors(self.whole)
-        rows = tuple(FactorRow(f.name, CLOSED_FORM, "constant") for f in constants)
+        rows = describe_constants(self.whole).factors
         note = f"The model is {self.description}. Each is fitted and judged apart."
         own = describe_joint(self.plan.joint, None)
         table = Table(own.latents, tuple(dict.fromkeys(own.factors + rows)), (note,))
-        return table.ordered(list(self.whole.factors))
+        cost = cost_apart(self.whole, self.plan, self.count)
+        return replace(table, cost=cost).of(self.whole)
 
 
 def find_parts(model: Model, data: Data) -> Parts | None:

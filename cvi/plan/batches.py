@@ -106,7 +106,7 @@ def obstacle(plan: Plan, plate: Plate) -> str | None:
     """Why a plan's messages cannot be averaged over batches, if they cannot."""
     names, field = local_names(plan.model, plate), plan.joint.field
     if joined := [name for name in names if name in plan.joint.sites]:
-        return f"{joined[0]!r} has a latent for each row, and q keeps their dependences"
+        return f"{joined[0]!r} has a latent for each row, whose dependences are kept"
     for block in local_blocks(plan, plate):
         if not set(block.sites) <= set(names):
             return f"{block.name} joins local latents to global ones"
@@ -114,10 +114,11 @@ def obstacle(plan: Plan, plate: Plate) -> str | None:
             return f"the local block {block.name} needs Monte Carlo messages"
     if len(names) == len(plan.model.latents):
         return "every latent is local"
-    if is_conditional(plan):
-        return "the field is conditional on outer latents, and is solved from all rows"
+    if field and is_conditional(plan):
+        inner, outer = field.packing.names[0], plan.joint.outer.names[0]
+        return f"{inner!r} is solved for from all rows at each value of {outer!r}"
     if field and field.packing.size > MAX_POOLED:
-        return f"the field has more than {MAX_POOLED:,} latents"
+        return f"more than {MAX_POOLED:,} latents share one Gaussian"
     for name in field.packing.names if field and plan.exact else ():
         # An exact average cannot skip a batch that leaves q improper.
         if plan.model.factors[name].kind is ImproperUniform:

@@ -219,11 +219,7 @@ class Plan:
         table = describe_joint(self.joint, inputs.layout.get(FIELD))
         if self.factorised:
             table += self.factorised.table
-        constants = constant_factors(self.model)
-        table += Table(
-            (), tuple(FactorRow(f.name, CLOSED_FORM, "constant") for f in constants)
-        )
-        return table.ordered(list(self.model.factors))
+        return (table + describe_constants(self.model)).of(self.model)
 
 
 def make_plan(model: Model, choices: Choices) -> Plan:
@@ -321,6 +317,11 @@ def field_among(model: Model, names: Sequence[str], choices: Choices) -> Field |
 def constant_factors(model: Model) -> tuple[Factor, ...]:
     varying = model.factors_of(list(model.latents))
     return tuple(factor for factor in model.factors.values() if factor not in varying)
+
+
+def describe_constants(model: Model) -> Table:
+    rows = (FactorRow(x.name, CLOSED_FORM, "constant") for x in constant_factors(model))
+    return Table((), tuple(rows))
 
 
 def outer_size(model: Model, names: Sequence[str], choices: Choices) -> int:

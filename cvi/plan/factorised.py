@@ -274,7 +274,7 @@ def describe_blocks(
         not block.conjugate and math.prod(block.form.batch_shape) > 1
         for block in blocks
     )
-    note = "q treats these blocks, and the members of each, as independent: "
+    note = "These blocks, and the entries of each, are fitted as independent: "
     notes = (note + ", ".join(block.name for block in blocks) + ".",) if cut else ()
     return Table(tuple(latents), tuple(factors), notes)
 

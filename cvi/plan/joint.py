@@ -10,7 +10,7 @@ from cvi.blocks.field import FieldBlock
 from cvi.blocks.joint import OUTER, Joint
 from cvi.blocks.outer import OuterBlock, OuterMember
 from cvi.devices.batching import batch_size
-from cvi.graph.model import Model
+from cvi.graph.model import Factor, Model
 from cvi.graph.packing import Packing
 from cvi.linalg import Structure
 from cvi.messages.expected import Expected
@@ -28,6 +28,7 @@ MAX_OUTER = 1000  # A step takes twice as many draws, and an eigendecomposition.
 STEP_WORK = 3e6  # Beyond this a step takes only the draws that it must.
 FREE_WORK = 2e5  # Below this a step's time is all overhead.
 MAX_DRAWS = 256  # Averaging over steps does the rest.
+LISTED = 4  # The latents that one row of the table names.
 
 
 def make_joint(
@@ -89,13 +90,18 @@ def joint_blocks(joint: Joint) -> tuple[Block, ...]:
     return tuple(blocks)
 
 
+def read(factor: Factor, among: Packing) -> str:
+    """The first few of these latents that a site's density depends on."""
+    known = factor.log_prob.unknowns | {factor.name}
+    names = [name for name in among.names if name in known]
+    more = f" and {len(names) - LISTED:,} more" * (len(names) > LISTED)
+    return ", ".join(names[:LISTED]) + more or "the latents"
+
+
 def describe_joint(joint: Joint, structure: Structure | None) -> Table:
-    field, conditional = (
-        joint.field,
-        " given the outer latents" * bool(joint.outer.size),
-    )
+    field = joint.field
     family = "dense Gaussian, unconstrained"
-    why = "not Gaussian given the others" if field else "keeps every dependence"
+    why = "not Gaussian given the rest" if field else "keeps every dependence"
     latents = [
         LatentRow(name, OUTER, family + ", recentred" * (name in joint.effects), why)
         for name in joint.dense.names
@@ -106,12 +112,14 @@ def describe_joint(joint: Joint, structure: Structure | None) -> Table:
             "discrete, with few states" if block.form.discrete else "chosen by the user"
         )
         latents += [LatentRow(site, block.name, family, why) for site in block.sites]
-    why = "depends on outer latents alone" if field else "no rule applies"
-    factors = [FactorRow(factor.name, MONTE_CARLO, why) for factor in joint.drawn]
+    factors = [
+        FactorRow(x.name, MONTE_CARLO, f"averaged over draws of {read(x, joint.outer)}")
+        for x in joint.drawn
+    ]
     factors += [factorised.method(x) for block in joint.members for x in block.owned]
     if field and structure:
         family = f"Gaussian, {structure.description}"
-        why = "affine in every factor" + conditional
+        why = "enters through linear predictors"
         latents += [
             LatentRow(
                 name, "field", family + ", unconstrained" * (name in field.curved), why
@@ -124,10 +132,12 @@ def describe_joint(joint: Joint, structure: Structure | None) -> Table:
             for name in field.fenced
             if name in joint.model.factors[name].log_prob.unknowns
         ]
-        why = "Gaussian in the field" + conditional
-        factors += [FactorRow(f.name, CLOSED_FORM, why) for f in field.gaussian]
+        factors += [
+            FactorRow(x.name, CLOSED_FORM, f"Gaussian in {read(x, field.packing)}")
+            for x in field.gaussian
+        ]
         for x in field.likelihoods:
             count = len(x.nodes)
-            why = f"{count} affine predictors" if count > 1 else "one affine predictor"
+            why = f"{count} linear predictors" if count > 1 else "one linear predictor"
             factors.append(FactorRow(x.factor.name, QUADRATURE, why + " per row"))
     return Table(tuple(latents), tuple(dict.fromkeys(factors)))

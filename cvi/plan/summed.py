@@ -114,8 +114,12 @@ def describe_sums(summed: Summed, rest: Table) -> Table:
     factors += [
         x for x in rest.factors if x not in sums and x.factor not in summed.absorbed
     ]
-    table = Table((*rest.latents, *latents), tuple(factors), rest.notes)
-    return table.ordered(list(whole.factors))
+    cost = rest.cost
+    if cost and cost.site and cost.site not in whole.factors:
+        cause = f"{cost.cause}, summed over {', '.join(map(repr, ways))}"
+        cost = cost._replace(site=summed.absorbed[-1], cause=cause)
+    table = Table((*rest.latents, *latents), tuple(factors), rest.notes, cost=cost)
+    return table.of(whole)
 
 
 def way(own: Sum) -> str:

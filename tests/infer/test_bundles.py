@@ -88,12 +88,12 @@ def scale(name=""):
 @pytest.mark.parametrize(
     "model, field, why",
     [
-        (softmax, {"w", "u"}, "4 affine predictors"),
-        (dispersion, {"u", "v"}, "2 affine predictors"),
-        (graded, {"cuts", "u"}, "3 affine predictors"),
-        (curves, {"u"}, "2 affine predictors"),
-        (local_scales, {"u"}, "Gaussian in the field"),
-        (local_multiples, {"u"}, "Gaussian in the field"),
+        (softmax, {"w", "u"}, "4 linear predictors"),
+        (dispersion, {"u", "v"}, "2 linear predictors"),
+        (graded, {"cuts", "u"}, "3 linear predictors"),
+        (curves, {"u"}, "2 linear predictors"),
+        (local_scales, {"u"}, "Gaussian in u"),
+        (local_multiples, {"u"}, "Gaussian in u"),
     ],
 )
 def test_groups_join_the_field_and_their_scales_stay_outside(model, field, why):

@@ -1,0 +1,61 @@
+"""The time that nodes take on one core of a CPU, from shapes alone.
+
+`cost` shares out effort, so plans depend on its figures. These are only shown.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from cvi.devices.batching import LAPACK
+from cvi.graph.analyse.cost import ASSUMED_TRIPS, PRICES
+from cvi.graph.expression import Equation, Node, ancestry
+
+ADDITION, PRODUCT = 6e-10, 8e-11  # Seconds: for an element, and within BLAS.
+ITERATIVE = ("eigh", "svd")  # They take about ten times the products of the others.
+SLICES = ("gather", "dynamic_slice", "slice")  # They read only what they return.
+UPDATES = ("dynamic_update_slice",)  # In place.
+
+
+class Duration(NamedTuple):
+    seconds: float
+    width: int  # The size of the largest array.
+    side: int  # Of the largest matrix that is factorised.
+
+
+def durations(nodes: Sequence[Node]) -> Iterator[Duration]:
+    """Of what depends on unknowns in each node, less what an earlier node shares."""
+    known: set[Node] = set()
+    for node in nodes:
+        own = [x for x in ancestry([node], known) if is_repeated(x)]
+        results = [result for x in own for result in x.outputs]
+        known.update(results)
+        sides = [x.inputs[0].shape[-1] for x in own if x.name in LAPACK]
+        yield Duration(
+            sum(seconds(x.source) for x in own),
+            max(x.size for x in (node, *results)),
+            max(sides, default=0),
+        )
+
+
+def is_repeated(equation: Equation) -> bool:
+    return any(x.unknowns for x in equation.outputs)
+
+
+def seconds(eqn: JaxprEqn) -> float:
+    name = eqn.primitive.name
+    shapes = [getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)]
+    sizes = [math.prod(shape) for shape in shapes]
+    if inner := list(jaxprs_in_params(eqn.params)):
+        trips = eqn.params.get("length", ASSUMED_TRIPS if name == "while" else 1)
+        return trips * sum(seconds(e) for jaxpr in inner for e in jaxpr.eqns)
+    if name == "dot_general":
+        return math.sqrt(math.prod(sizes)) * PRODUCT + max(sizes) * ADDITION
+    if name in LAPACK:
+        products = max(sizes[len(eqn.invars) :]) * math.prod(shapes[0][-1:])
+        products *= 10 if name in ITERATIVE else 1
+        return products * PRODUCT + 10 * max(sizes) * ADDITION
+    size = sizes[-1] if name in SLICES else sizes[1] if name in UPDATES else max(sizes)
+    return size * PRICES.get(name, 1) * ADDITION
