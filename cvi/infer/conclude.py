@@ -38,7 +38,7 @@ from cvi.infer.program import Program
 from cvi.infer.resume import flatten
 from cvi.labels.masked import masked_states
 from cvi.plan.choose import Plan
-from cvi.plan.table import Table
+from cvi.plan.forecast import describe
 from cvi.posterior.part import Part
 from cvi.posterior.posterior import Posterior
 from cvi.posterior.projected import Projected
@@ -186,7 +186,7 @@ class Ending:
             float(sum(shares.values())),
             best.converged,
             found,
-            plan.table(search.inputs) + Table((), (), self.notes),
+            describe(plan, search.inputs, search.engine.plate, self.notes),
             history(search, self.began),
             self.source,
             flatten(fetch(best.state.q)),

@@ -32,7 +32,7 @@ from cvi.linalg.rows import Rows
 from cvi.linalg.sparse.elimination import Elimination
 from cvi.linalg.sparse.structure import SparseFactor
 from cvi.linalg.updated import UpdatedFactor
-from cvi.plan.table import FactorRow, LatentRow, Table
+from cvi.plan.table import FactorRow, LatentRow, StepCost, Table
 from cvi.posterior.interpolated import Interpolated
 from cvi.posterior.labelled import Labelled
 from cvi.posterior.marginals import Bounded, Members
@@ -103,6 +103,7 @@ TYPES: dict[str, type] = {
     "plan": Table,
     "plan.latent": LatentRow,
     "plan.factor": FactorRow,
+    "plan.cost": StepCost,
     "param.leaves": Leaves,
     "record": Record,
     "record.site": SiteOutline,
