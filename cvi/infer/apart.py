@@ -16,6 +16,7 @@ from cvi.blocks.priors import Frame
 from cvi.correct.apart import (
     Findings,
     PartCorrector,
+    ess_of_parts,
     in_whole,
     judge_parts,
     located,
@@ -328,6 +329,7 @@ def collect(
         flatten(stack([job.q for job in jobs])),
         float(constant + log_z),
         error,
+        ess_of_parts(parts, found),
     )
 
 

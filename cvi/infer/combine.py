@@ -25,6 +25,7 @@ def combine(whole: Model, fits: Mapping[Model, Fit], source: Source) -> Fit:
         {prefix(m) + k: v for m, x in fits.items() for k, v in x._resume.items()},
         sum(x.log_evidence for x in each),
         float(np.linalg.norm([x.log_evidence_error for x in each])),
+        {site: ess for x in each for site, ess in x._ess.items()},
     )
 
 

@@ -12,7 +12,7 @@ from numpyro.distributions import ImproperUniform
 from cvi.blocks.block import PARAMS, Block
 from cvi.correct.blocks import assess
 from cvi.correct.correction import Corrector
-from cvi.correct.error import Report
+from cvi.correct.error import Report, entry_ess
 from cvi.correct.examine import examine, locate
 from cvi.correct.exchange import log_labellings
 from cvi.correct.improper import find_improper
@@ -192,6 +192,7 @@ class Ending:
             flatten(fetch(best.state.q)),
             log_z,
             error,
+            {} if course.interrupted else entry_ess(reports, plan.model.latents),
         )
 
 

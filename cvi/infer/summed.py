@@ -64,13 +64,16 @@ def with_labels(
         *of_reading(flaws, ()),
         *of_spikes(summed, source.data, params, theta, rng),
     ]
+    count = len(theta.weights)
+    ess = {n: np.minimum(fit._ess.get(n, np.nan), count) for n in theta.values}
     return replace(
         fit,
         _posterior=posterior,
-        diagnostics=amended(drawn(fit.diagnostics, len(theta.weights)), findings),
+        diagnostics=amended(drawn(fit.diagnostics, count), findings),
         plan=describe_sums(summed, fit.plan),
         log_evidence=fit.log_evidence - masked_states(whole, source.data),
         _source=source,
+        _ess=fit._ess | ess,
     )
 
 
