@@ -8,7 +8,6 @@ import pytest
 import cvi
 from tests.results.saved.cases import CASES, FOLDER
 
-# As released, and since then: CVI's `correct` and `effective_draws`, and the evidence.
 PACKAGE = """
 CVI(model, *, families=None, blocks=None, step_size=None, max_steps=1000, \
 num_starts=None, correct=True, effective_draws=None, init=None, mesh=None, rows=None, \
@@ -81,7 +80,10 @@ MEMBERS = {
         sample(rng_key, num_samples=1000, *, return_sites=None)
         marginal(site)
         predict(rng_key, *args, num_samples=1000, return_sites=None, **kwargs)
-        print_summary(prob=0.9, exclude_deterministic=True)
+        log_likelihood(rng_key, *args, num_samples=1000, **kwargs)
+        summary(var_names=None, *, prob=0.9, coords=None, dims=None)
+        print_summary(prob=0.9, exclude_deterministic=None, *, var_names=None, \
+coords=None, dims=None)
         to_arviz(rng_key=None, num_samples=1000, *, log_likelihood=True, prior=False, \
 prior_predictive=False, posterior_predictive=False, coords=None, dims=None, \
 return_sites=None)
