@@ -12,7 +12,7 @@ from cvi.results.drawn import Drawn
 from cvi.results.source import Source
 
 DRAWS = 200, 20_000  # The fewest and the most.
-NUMBERS, AT_ONCE = 20_000_000, 10_000_000  # In all draws, if they can be; in a batch.
+NUMBERS = 10_000_000  # In all draws or, if even the fewest have more, in each batch.
 
 
 class Columns(NamedTuple):
@@ -49,7 +49,7 @@ def draw_columns(
     made = {*most, *(site for part in posterior.parts for site in part.sites)}
     size = max(sum(size_of(source, site) for site in made), 1)
     n, rng = int(np.clip(NUMBERS // size, *DRAWS)), default_generator()
-    batch = -(-n // math.ceil(n * size / AT_ONCE))
+    batch = -(-n // math.ceil(n * size / NUMBERS))
 
     def columns() -> dict[str, Columns]:
         found = Drawn.of(posterior, source, rng, batch).sites(most)
