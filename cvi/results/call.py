@@ -1,7 +1,7 @@
 """Run the model forward from fitted latents, on arguments that may be new."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any
@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from cachetools import LRUCache, cached
 from jax import Array
-from numpyro import handlers
 
 from cvi.graph.check.indices import check_indices
 from cvi.graph.model import Model, Values
@@ -23,6 +22,7 @@ from cvi.graph.read.sites import Site
 from cvi.posterior.part import Draws
 from cvi.posterior.resize import resize
 from cvi.results.drawn import Drawn
+from cvi.results.keys import consecutive, keyed
 from cvi.results.outline import (
     LATENT,
     OBSERVED,
@@ -94,7 +94,9 @@ class Call:
         shape = self.outline[name].shape
         return name in self.kept and drawn.latents[name].shape[1:] == shape
 
-    def trace(self, arguments: Arguments, key: Array, values: Values) -> Trace:
+    def trace(
+        self, arguments: Arguments, keys: Iterator[Array], values: Values
+    ) -> Trace:
         """Run the model once, given params and fitted latents."""
 
         def value_of(site: Site) -> Any:
@@ -108,7 +110,7 @@ class Call:
                 value = value[: entry.shape[0]]  # NumPyro draws any later steps.
             return resize(site, value, entry.scanned)
 
-        return run(handlers.seed(self.source.function, key), arguments, value_of)
+        return run(keyed(self.source.function, keys), arguments, value_of)
 
     def simulate(self, names: list[str], drawn: Drawn) -> Draws:
         """Draw the named sites once for each draw; an observed one is drawn afresh."""
@@ -116,9 +118,9 @@ class Call:
 
         def attempt(arrays: list[Any], merge: Callable[[Any], Arguments]) -> Any:
             def one(draw: tuple[Array, Values], fixed: tuple) -> tuple[dict, dict]:
-                key = jax.random.wrap_key_data(draw[0], impl="threefry2x32")
-                keys = jax.random.split(key, 1 + len(observed))
-                trace = self.trace(merge(fixed[0]), keys[0], draw[1] | fixed[1])
+                keys = consecutive(draw[0])
+                trace = self.trace(merge(fixed[0]), keys, draw[1] | fixed[1])
+                own = dict(zip(observed, keys, strict=False))
                 values, given = {}, {}
                 for name in names:
                     twin = f"{name}_observed"  # `obs_mask` splits a site in three.
@@ -129,9 +131,8 @@ class Call:
                     if site in observed:
                         if self.outline[site].scanned:
                             given[name] = values[name]
-                        entry, key = self.outline[site], keys[1 + observed.index(site)]
-                        fn = trace[site]["fn"].expand(entry.batch_shape)
-                        values[name] = fn.sample(key)
+                        fn = trace[site]["fn"].expand(self.outline[site].batch_shape)
+                        values[name] = fn.sample(own[site])
                 return values, given
 
             seeds = drawn.rng.integers(2**32, size=(drawn.n, 2), dtype=np.uint32)

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import jax
@@ -39,7 +40,8 @@ class FittedGuide:
             warnings.warn(LEFT_IN.format(observed) + RETURNED, stacklevel=2)
         first, second = jax.random.split(key)
         values = self._posterior.draw(first) | copies(self._posterior.params)
-        trace = call.trace(call.arguments, second, values)
+        keys = (jax.random.fold_in(second, i) for i in count())
+        trace = call.trace(call.arguments, keys, values)
 
         fitted = with_role(self._source.record.outline, LATENT)
         entries = {
