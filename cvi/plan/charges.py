@@ -28,9 +28,10 @@ from cvi.plan.choose import Plan
 GRADIENT = 3  # Evaluations, in a value with its gradient.
 TRIALS = 2  # A step that is tested takes an estimate at each of its ends.
 # Seconds: for a few passes over one entry of an array, for the special functions of one
-# natural parameter, and for the calls of one solve, however small.
+# natural parameter, and for the calls of one solve.
 ENTRY, PARAMETER, SOLVE = 6e-9, 6e-8, 5e-5
-HOST = 2  # How many times slower a flop is in the host's sparse factorisation.
+# The seconds of the host's sparse factorisation and solves: for a flop, and a latent.
+HOST_FLOP, HOST_LATENT = 2 * PRODUCT, 2e-6
 COPIES = 4  # Of a large array, that are alive at once.
 LARGE_SIDE, MANY_OUTER = 100, 20  # From which each is worth a remedy.
 
@@ -123,7 +124,7 @@ def of_rows(
         numbers = COPIES * entries * (batch if moving else 1)
         yield Charge(factor.name, seconds + grams * gram(rows), numbers, cause)
         if likelihood:
-            yield of_quadrature(likelihood, centres + anew)
+            yield of_quadrature(field, likelihood, centres + anew)
 
 
 def moves_with_outer(field: Field, index: int) -> bool:
@@ -143,10 +144,13 @@ def gram(rows: Rows) -> float:
     return count * (dense * min(dense, count) * PRODUCT + scattered)
 
 
-def of_quadrature(likelihood: Likelihood, times: int) -> Charge:
+def of_quadrature(field: Field, likelihood: Likelihood, times: int) -> Charge:
+    """What does not depend on the field is computed once for all nodes."""
     predictor, nodes = likelihood.predictor, len(likelihood.rule[0])
-    _, one = durations([predictor.node, predictor.rows])
-    seconds = times * nodes * (GRADIENT * one.seconds + predictor.node.size * ENTRY)
+    _, whole = durations([predictor.node, predictor.rows])
+    _, one = durations([predictor.node, predictor.rows], field.packing.names)
+    seconds = GRADIENT * (whole.seconds + (nodes - 1) * one.seconds)
+    seconds = times * (seconds + nodes * predictor.node.size * ENTRY)
     cause = f"each step takes its density at {nodes:,} quadrature nodes for each row"
     cause += f", {times:,} times over" * (times > TRIALS)
     numbers = (2 * nodes + COPIES) * predictor.node.size + COPIES * one.width
@@ -160,10 +164,11 @@ def of_solves(field: Field, structure: Structure, draws: int, batch: int) -> Cha
     numbers = COPIES * max(batch, 1) * (flops ** (2 / 3) + 5 * size)
     if structure.on_host:  # Its gradient is in its cost, and it remembers its factors.
         draws //= 1 if field.likelihoods else TRIALS
-        seconds = (centres + draws) * (HOST * flops * PRODUCT + SOLVE)
+        seconds = (centres + draws) * (flops * HOST_FLOP + size * HOST_LATENT)
         numbers += REMEMBERED
     else:
-        seconds = (centres + 2 * draws) * (flops * PRODUCT + SOLVE)
+        calls = min(SOLVE, 5 * size**2 * ENTRY)  # Tiny solves go many to a call.
+        seconds = (centres + 2 * draws) * (flops * PRODUCT + calls)
     largest = max(field.packing.shapes, key=lambda x: math.prod(x[1]))[0]
     cause = (
         f"each step solves for the field's {size:,} latents together, in "

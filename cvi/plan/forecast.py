@@ -14,8 +14,9 @@ from cvi.plan.table import SLOW_STEP, StepCost, Table
 
 OVERHEAD = 1e-3  # The seconds of any step.
 LOCAL_SWEEPS = 15  # That coupled local blocks take to settle in a batch.
-# The bytes that compiling leaves behind, the more for a large field; and a part's.
-PROGRAMS, FIELD_PROGRAMS, PART = 2e8, 4e8, 3e4
+# The bytes that compiling takes: without the optimiser, with it, and with a field too.
+PLAIN_PROGRAMS, PROGRAMS, FIELD_PROGRAMS = 7e7, 2e8, 3.5e8
+PART = 2e4  # The bytes of one part's book-keeping.
 SUBSAMPLE = "If it takes many steps, subsample_size in plate {!r} may save time."
 
 
@@ -24,8 +25,8 @@ def describe(
 ) -> Table:
     """A plan's table with its cost; by batches, if a `plate` is subsampled."""
     own = list(by_batch(plan, inputs, plate) if plate else on_all_rows(plan, inputs))
-    held = FIELD_PROGRAMS if plan.joint.field and plan.work >= CHEAP else PROGRAMS
-    cost = total(plan.model, own, held)
+    held = FIELD_PROGRAMS if plan.joint.field else PROGRAMS
+    cost = total(plan.model, own, held if plan.work >= CHEAP else PLAIN_PROGRAMS)
     if not (plate or cost.remedy):
         cost = cost._replace(remedy=subsampling(plan, cost.site))
     return plan.table(inputs) + Table((), (), notes, cost=cost)

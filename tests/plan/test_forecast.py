@@ -31,7 +31,7 @@ def test_many_rows_are_named_with_their_plate():
     few, many = (cvi.explain(large.logistic, *regression(n)) for n in (50, 400_000))
     assert not few.cost.high and "main cost" not in str(few)
     assert many.cost.high and many.cost.site == "y"
-    assert many.cost.bytes - few.cost.bytes > 400_000 * 3 * 8
+    assert many.cost.bytes > few.cost.bytes + 400_000 * 3 * 8
     text = " ".join(str(many).split())
     assert "site 'y' (400,000 in plate 'row')" in text
     assert not many.cost.remedy  # A regression gains nothing from batches.

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
@@ -13,7 +13,7 @@ from cvi.devices.batching import LAPACK
 from cvi.graph.analyse.cost import ASSUMED_TRIPS, PRICES
 from cvi.graph.expression import Equation, Node, ancestry
 
-ADDITION, PRODUCT = 6e-10, 8e-11  # Seconds: for an element, and within BLAS.
+ADDITION, PRODUCT = 4e-10, 8e-11  # Seconds: for an element, and within BLAS.
 ITERATIVE = ("eigh", "svd")  # They take about ten times the products of the others.
 SLICES = ("gather", "dynamic_slice", "slice")  # They read only what they return.
 UPDATES = ("dynamic_update_slice",)  # In place.
@@ -25,11 +25,16 @@ class Duration(NamedTuple):
     side: int  # Of the largest matrix that is factorised.
 
 
-def durations(nodes: Sequence[Node]) -> Iterator[Duration]:
-    """Of what depends on unknowns in each node, less what an earlier node shares."""
+def durations(
+    nodes: Sequence[Node], varying: Collection[str] | None = None
+) -> Iterator[Duration]:
+    """Of each node, less what an earlier one shares.
+
+    Only what depends on the `varying` unknowns counts: by default, on any.
+    """
     known: set[Node] = set()
     for node in nodes:
-        own = [x for x in ancestry([node], known) if is_repeated(x)]
+        own = [x for x in ancestry([node], known) if is_repeated(x, varying)]
         results = [result for x in own for result in x.outputs]
         known.update(results)
         sides = [x.inputs[0].shape[-1] for x in own if x.name in LAPACK]
@@ -40,8 +45,9 @@ def durations(nodes: Sequence[Node]) -> Iterator[Duration]:
         )
 
 
-def is_repeated(equation: Equation) -> bool:
-    return any(x.unknowns for x in equation.outputs)
+def is_repeated(equation: Equation, varying: Collection[str] | None) -> bool:
+    names = (name for x in equation.outputs for name in x.unknowns)
+    return any(varying is None or name in varying for name in names)
 
 
 def seconds(eqn: JaxprEqn) -> float:
