@@ -1,4 +1,4 @@
-"""Cluster the iris flowers with a Gaussian mixture, by closed-form coordinate ascent.
+"""Cluster the iris flowers with a Gaussian mixture.
 
 The label `z` needs no enumeration markup. Needs scikit-learn, for the data.
 """
@@ -28,7 +28,7 @@ def mixture(x: np.ndarray, num_components: int) -> None:
 
 
 iris = load_iris()
-# The verdict warns of several modes: any permutation of the labels fits equally well.
+# Any permutation of the components fits equally well, and the fit keeps one.
 fit = cvi.CVI(mixture).run(jax.random.key(0), iris.data, 3)
 print(fit.plan, fit, sep="\n\n", end="\n\n")
 

@@ -15,7 +15,7 @@ from models import hard
 
 ROOT = Path(__file__).resolve().parents[2]
 FIT_SOURCES = ("cvi/**/*.py", "models/*.py", "benchmarks/accuracy/trials.py")
-TEST_SOURCES = ("tests/**/*.py", "benchmarks/**/*.py", "examples/*.py", "docs/*.md")
+TEST_SOURCES = ("tests/**/*.py", "benchmarks/**/*.py", "examples/*.py", "docs/**/*.md")
 
 
 class Group(NamedTuple):
