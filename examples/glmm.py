@@ -43,6 +43,5 @@ def model(x: Array, person: Array, item: Array, y: Array | None = None) -> None:
 
 
 fit = cvi.CVI(model).run(jax.random.key(0), x, person, item, y)
-print(fit.plan)
-print("\nbeta:", ", ".join(columns))
-fit.print_summary()
+print(fit.plan, end="\n\n")
+fit.print_summary(coords={"column": list(columns)})
