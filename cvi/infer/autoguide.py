@@ -26,18 +26,14 @@ from cvi.engine.control import State
 from cvi.engine.step import Batch, Engine
 from cvi.graph.model import Data, Model, Values
 from cvi.graph.read.arguments import Arguments, ModelFunction
+from cvi.graph.read.batches import read_subsampling
+from cvi.infer.aside import AllRowsAside, can_step_aside
 from cvi.infer.cvi import CVI
-from cvi.infer.feed import (
-    OTHER_DATA,
-    Batches,
-    Feed,
-    Fitted,
-    agree,
-    make_feed,
-)
+from cvi.infer.feed import Batches, Feed, Fitted, make_feed
 from cvi.infer.optimizer import Natural
 from cvi.infer.resume import flatten
 from cvi.infer.stage import Stage, unravel
+from cvi.infer.witness import OTHER_DATA, agree
 from cvi.plan.batches import local_names
 from cvi.plan.choose import Choices, Groups
 from cvi.plan.forms import Families
@@ -179,7 +175,12 @@ class AutoCVI(AutoGuide):
         return jax.tree.map(as_parameter, natural)
 
     def _plan(self, arguments: Arguments, rng: np.random.Generator) -> State:
-        self._feed = make_feed(self.model, arguments, Choices.of(*self._choices), rng)
+        model, choices = self.model, Choices.of(*self._choices)
+        found = read_subsampling(model, *arguments)
+        if can_step_aside(found):
+            self._feed = AllRowsAside.of(model, arguments, choices, found)
+        else:
+            self._feed = make_feed(model, arguments, found, choices, rng)
         return self._feed.start(rng)
 
     def _posterior(

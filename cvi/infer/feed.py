@@ -1,11 +1,10 @@
 """The data that `AutoCVI` steps on: all rows, a plate's batches, or a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Generator, Hashable
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.core
@@ -15,7 +14,6 @@ from jax import Array
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.devices.arrays import is_traced
-from cvi.devices.aside import aside
 from cvi.devices.raveled import Raveled
 from cvi.engine.control import State
 from cvi.engine.passes import start
@@ -23,23 +21,18 @@ from cvi.engine.step import ORDER, Engine
 from cvi.engine.sweep import settle, with_local_starts
 from cvi.graph.check.screen import screen
 from cvi.graph.model import Data, Values
-from cvi.graph.read.arguments import Arguments, ModelFunction, is_float, is_key
-from cvi.graph.read.batches import Resized, Subsampling, read_batch, read_subsampling
-from cvi.graph.read.closures import with_new_views
+from cvi.graph.read.arguments import Arguments, ModelFunction, is_float
+from cvi.graph.read.batches import Resized, Subsampling, read_batch
 from cvi.graph.read.reader import Reading, read
 from cvi.infer.optimizer import Natural
-from cvi.infer.program import Program, prepare, program_for, recall
+from cvi.infer.program import program_for, recall
 from cvi.infer.route import Minibatch, choose_route, plan_batch, plan_stream
-from cvi.infer.stage import Latents, Stage, StageAside
+from cvi.infer.stage import Latents, Stage
+from cvi.infer.witness import OTHER_DATA, checksum, matches
 from cvi.plan.batches import local_blocks, pooled
 from cvi.plan.choose import Choices, Plan
 
 LEAST_MEMORY = 1 / 2  # The caller may stop within a pass, before noise has cancelled.
-PERIOD = 65521  # Of a checksum's weights: a prime, which float32 holds exactly.
-OTHER_DATA = (
-    "These parameters were last updated on other data than SVI.init saw. Pass those "
-    "data to {}, or call SVI.init with them."
-)
 
 
 class Fitted(NamedTuple):
@@ -97,33 +90,16 @@ class Feed(ABC):
 def make_feed(
     model: ModelFunction,
     arguments: Arguments,
+    found: Subsampling,
     choices: Choices,
     rng: np.random.Generator,
 ) -> Feed:
-    found = plates, whole = read_subsampling(model, *arguments)
-    if whole and not plates and can_step_aside(whole):
-        return AllRowsAside.of(model, arguments, choices, whole)
+    """Later steps may bring other data, so the plan measures none."""
     choices = choices._replace(measures=False)
     feed = feed_for(model, arguments, found, choices, rng)
     if is_fenced(feed.plan):
         return feed_for(model, arguments, found, choices._replace(bundles=False), rng)
     return feed
-
-
-def can_step_aside(reading: Reading) -> bool:
-    """On a CPU, unless SVI moves params, or a key gives numbers of its precision."""
-    own = recall(reading).build().params or any(map(is_key, reading.data))
-    return jax.default_backend() == "cpu" and not own
-
-
-def lasting(
-    plan_by: Callable[[Choices], tuple[Program, Inputs]], choices: Choices
-) -> tuple[Program, Inputs]:
-    """The plan of `CVI.run`, if it holds for other data and without a correction."""
-    plan = (found := plan_by(choices._replace(folds=True)))[0].plan
-    if not (plan.choices.widths or plan.folded or is_fenced(plan)):
-        return found
-    return plan_by(choices._replace(measures=False, bundles=not is_fenced(plan)))
 
 
 def is_fenced(plan: Plan) -> bool:
@@ -204,62 +180,6 @@ class AllRows(Feed):
 
 
 @dataclass(frozen=True, eq=False)
-class AllRowsAside(AllRows):
-    """Read and planned in float64, whatever the caller's precision.
-
-    JAX keeps a captured NumPy array in the precision in which it first met it. So we
-    read new views, and hold any array that cannot be renewed in the caller's precision.
-    """
-
-    held: Reading
-
-    @classmethod
-    def of(
-        cls, model: ModelFunction, arguments: Arguments, choices: Choices, held: Reading
-    ) -> Self:
-        with aside():
-            reading = screen(recall(read(with_new_views(model), *arguments)))
-            program, inputs = lasting(partial(prepare, reading), choices)
-        inputs = jax.device_get(inputs)
-        return cls(model, program.plan, inputs, reading.fingerprint, held)
-
-    @contextmanager
-    def fitting(self) -> Generator[ModelFunction]:
-        with aside():
-            yield with_new_views(self.model)
-
-    def start(self, rng: np.random.Generator) -> State:
-        with aside():
-            state = jax.device_get(super().start(rng))
-        self.stage(self.plan, self.inputs.data).prepare(Raveled.of(state))
-        return state
-
-    def stage(self, plan: Plan, data: Data) -> StageAside:
-        with aside():
-            program = program_for(plan.model, plan.choices)
-        inputs = self.inputs._replace(data=data)
-        return StageAside(program.plan, program.engine, inputs, program.one_pass)
-
-    def read(self, arguments: Arguments) -> Stage:
-        """Traced arrays are read as wide ones, and passed on as they are."""
-        narrow = {}
-
-        def widen(x: Any) -> Any:
-            if not isinstance(x, jax.core.Tracer) or is_key(x):
-                return x
-            wide = x.astype({"f": float, "i": int, "u": int}.get(x.dtype.kind, x.dtype))
-            narrow[id(wide)] = x
-            return wide
-
-        with jax.enable_x64(True):
-            wide = jax.tree.map(widen, arguments)
-            reading = read(with_new_views(self.model), *wide)
-        with aside():
-            plan = self.plan_for(reading)
-        return self.stage(plan, [narrow.get(id(x), x) for x in reading.data])
-
-
-@dataclass(frozen=True, eq=False)
 class Batches(Feed):
     """`plan` and `inputs` are those of all rows or, in a stream, of the first batch."""
 
@@ -325,26 +245,3 @@ class Batches(Feed):
 
 
 settled = jax.jit(settle, static_argnums=(0, 3))
-
-
-def checksum(data: Data) -> Any:
-    """Each array's mean size, and a mean that depends on its order."""
-    sums = []
-    for x in data:
-        x = jax.random.key_data(x) if is_key(x) else x
-        # An integer scalar is data under `jit` alone.
-        if x.size and (x.ndim or is_float(x)):
-            xp = jnp if is_traced(x) else np
-            x = xp.asarray(x).real.astype(float).ravel()
-            x = xp.where(xp.isfinite(x), x, 0)
-            sums += [xp.abs(x).mean(), (x * xp.cos(xp.arange(x.size) % PERIOD)).mean()]
-    return (jnp if is_traced(sums) else np).array(sums).reshape(-1, 2)
-
-
-def matches(witness: Array, data: Data) -> Array:
-    return agree(witness, checksum(data))
-
-
-def agree(witness: Array, now: Array) -> Array:
-    gap: Any = (witness if is_traced(witness) else np.asarray(witness)) - now
-    return (abs(gap) <= 1e-5 * now[:, :1] + 1e-12).all()

@@ -271,7 +271,7 @@ def test_captured_arrays_serve_svi_in_float32_and_the_steps_in_float64(model):
 @pytest.mark.slow
 def test_steps_inside_the_callers_program_reach_the_same_optimum(monkeypatch):
     """As on an accelerator."""
-    monkeypatch.setattr("cvi.infer.feed.can_step_aside", lambda _: False)
+    monkeypatch.setattr("cvi.infer.autoguide.can_step_aside", lambda _: False)
     guide, svi = make(grouped)
     result, (evidence, _, _) = svi.run(KEY, 40, SCORES), grouped_truth(SCORES)
     assert -result.losses[-20:].mean() == pytest.approx(evidence, abs=0.5)
