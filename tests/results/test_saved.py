@@ -26,6 +26,7 @@ SINCE_VERSION_2 = {
     "precision.elimination",
     "precision.updated",
     "param.leaves",
+    "plan.cost",
     "precision.mapped",
     "precision.rows",
 }
@@ -43,6 +44,13 @@ def content(path):
             return entries[x["array"]] if "array" in x else x
 
         return json.loads(entries["fit.json"], object_hook=with_array)
+
+
+def without_additions(new, old):
+    """Leave out the keys and fields that the older file does not have."""
+    if isinstance(old, dict):
+        return {key: without_additions(new[key], x) for key, x in old.items()}
+    return new
 
 
 def tags(version):
@@ -79,7 +87,7 @@ def test_a_saved_fit_opens_whole_with_the_same_draws(name, tmp_path):
             np.testing.assert_allclose(x, expected[site], 1e-9, 1e-12, strict=True)
     fit.save(tmp_path / "again.npz")
     before, after = (content(p)["fit"] for p in (FOLDER / name, tmp_path / "again.npz"))
-    np.testing.assert_equal({key: after[key] for key in before}, before)
+    np.testing.assert_equal(without_additions(after, before), before)
 
 
 def test_params_return_to_their_containers():
