@@ -45,10 +45,20 @@ def compile_aside(function: Wrapped, *shapes: Tree) -> tuple[Future, Tree]:
     """
     with aside(), uncollected():
         lowered = function.lower(*shapes)
+    return in_background(lowered.compile), lowered.out_info
+
+
+def in_background(work: Callable[[], object]) -> Future:
+    """On a thread with the precision and the client of `aside`."""
+
+    def scoped() -> object:
+        with jax.enable_x64(True), jax.default_device(own_device()):
+            return work()
+
     pool = ThreadPoolExecutor(1)
-    compiled = pool.submit(lowered.compile)
+    job = pool.submit(scoped)
     pool.shutdown(wait=False)
-    return compiled, lowered.out_info
+    return job
 
 
 def call_aside(function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:

@@ -1,9 +1,9 @@
 """`AutoCVI` by the programs of `CVI.run`, which SVI's own program only calls."""
 
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -14,12 +14,15 @@ from jax import Array
 from jax.stages import Wrapped
 
 from cvi.blocks.block import PARAMS, Inputs, Q
+from cvi.correct.joint.view import View
+from cvi.correct.joint.whole import first_calls
 from cvi.devices.arrays import Tree
-from cvi.devices.aside import aside, call_aside, compile_aside
+from cvi.devices.aside import aside, call_aside, compile_aside, in_background
 from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.raveled import Raveled
 from cvi.engine.control import State
 from cvi.engine.step import Pass
+from cvi.graph.check.audit import Audit
 from cvi.graph.check.screen import screen
 from cvi.graph.model import Data, Model, per_model
 from cvi.graph.read.arguments import Arguments, ModelFunction, is_key
@@ -59,6 +62,8 @@ class AllRowsAside(AllRows):
     """
 
     held: Subsampling  # As the caller reads the model.
+    audit: Audit
+    jobs: list[Future] = field(default_factory=list)  # They compile for `to_fit`.
 
     @classmethod
     def of(
@@ -71,19 +76,37 @@ class AllRowsAside(AllRows):
         with aside():
             reading = screen(recall(read(with_new_views(model), *arguments)))
             program, inputs = lasting(partial(prepare, reading), choices)
-        inputs = jax.device_get(inputs)
-        return cls(model, program.plan, inputs, reading.fingerprint, held)
+        inputs, audit = jax.device_get(inputs), Audit(reading, reading.build())
+        return cls(model, program.plan, inputs, reading.fingerprint, held, audit)
 
     @contextmanager
     def fitting(self) -> Generator[ModelFunction]:
+        wait(self.jobs)
         with aside():
             yield with_new_views(self.model)
 
     def start(self, rng: np.random.Generator) -> State:
+        """Compile in the background, while SVI runs the model and compiles its loop."""
         with aside():
             state = jax.device_get(super().start(rng))
-        self.stage(self.plan, self.inputs.data).prepare(Raveled.of(state))
+        stage, raveled = self.stage(self.plan, self.inputs.data), Raveled.of(state)
+        stage.drawing(raveled, None)
+        step, _ = stage.stepping(raveled)
+        if self.plan.joint.sites and not self.plan.factorised:
+            self.compile_correction(state.q, after=step)
         return state
+
+    def compile_correction(self, q: Q, after: Future) -> None:
+        with aside():  # The audit runs the model, which no other thread may.
+            maps = program_for(self.plan.model, self.plan.choices).maps
+            audit = self.audit.program, self.audit.arguments()
+
+        def work() -> None:
+            after.result()
+            for function, args in [*first_calls(View(maps, self.inputs, q)), audit]:
+                function.lower(*args).compile()
+
+        self.jobs.append(in_background(work))
 
     def stage(self, plan: Plan, data: Data) -> "StageAside":
         with aside():
@@ -115,11 +138,6 @@ class StageAside(Stage):
     """Its step is the very program of `CVI.run`, which the caller's only calls."""
 
     one_pass: Pass
-
-    def prepare(self, state: Raveled) -> None:
-        """Compile the draw and the step side by side, while SVI sets itself up."""
-        self.drawing(state, None)
-        self.stepping(state)
 
     def draw(self, state: Raveled, given: Q, key: Array) -> tuple[Latents, Array]:
         return self.draws(state, key, None)

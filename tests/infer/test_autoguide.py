@@ -182,12 +182,14 @@ def compiled(caplog):
     return [x.getMessage() for x in caplog.records if "Compiling" in x.getMessage()]
 
 
-def test_to_fit_goes_on_from_svi_with_its_step_and_corrects(caplog):
+def test_to_fit_goes_on_from_svi_and_corrects_with_nothing_to_compile(caplog):
     guide, svi = make(grouped)
     result = svi.run(KEY, 40, SCORES, progress_bar=False)
     with jax.log_compiles():
         fit = guide.to_fit(KEY, result.params, SCORES)
-    assert compiled(caplog) and not any("one_pass" in x for x in compiled(caplog))
+        assert not compiled(caplog)
+        jax.jit(lambda x: x + 1)(0)
+        assert compiled(caplog)
     evidence, mean, sd = grouped_truth(SCORES)
     assert fit.diagnostics.verdict == "good"
     assert fit.log_evidence == pytest.approx(evidence, abs=0.05)
