@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.core
@@ -22,7 +22,6 @@ from jaxlib import xla_client
 
 from cvi.devices.arrays import Tree, is_traced
 from cvi.devices.callback import call_host
-from cvi.devices.compile import uncollected
 from cvi.devices.scope import working
 
 
@@ -38,14 +37,23 @@ def aside() -> Generator[None]:
         yield
 
 
-def compile_aside(function: Wrapped, *shapes: Tree) -> tuple[Future, Tree]:
-    """Trace now, where an error can be raised, and compile in the background.
+class Pending(NamedTuple):
+    """A jitted function that is traced and compiled in the background."""
 
-    Returns the program to come, and the shapes of its results.
-    """
-    with aside(), uncollected():
-        lowered = function.lower(*shapes)
-    return in_background(lowered.compile), lowered.out_info
+    lowered: Future
+    compiled: Future
+
+    @classmethod
+    def of(cls, function: Wrapped, *shapes: Tree) -> Self:
+        lowered = in_background(lambda: function.lower(*shapes))
+        return cls(lowered, in_background(lambda: lowered.result().compile()))
+
+    def results(self) -> Tree:
+        """Their shapes. It waits for the trace, and raises any error of that."""
+        return self.lowered.result().out_info
+
+    def __call__(self, *args: Tree) -> Tree:
+        return self.compiled.result()(*args)
 
 
 def in_background(work: Callable[[], object]) -> Future:

@@ -17,7 +17,7 @@ from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import first_calls
 from cvi.devices.arrays import Tree
-from cvi.devices.aside import aside, call_aside, compile_aside, in_background
+from cvi.devices.aside import Pending, aside, call_aside, in_background
 from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.raveled import Raveled
 from cvi.engine.control import State
@@ -90,10 +90,10 @@ class AllRowsAside(AllRows):
         with aside():
             state = jax.device_get(super().start(rng))
         stage, raveled = self.stage(self.plan, self.inputs.data), Raveled.of(state)
-        stage.drawing(raveled, None)
-        step, _ = stage.stepping(raveled)
+        stage.drawing(raveled, None).results()  # First, since SVI.init waits for it.
+        step = stage.stepping(raveled)
         if self.plan.joint.sites and not self.plan.factorised:
-            self.compile_correction(state.q, after=step)
+            self.compile_correction(state.q, after=step.compiled)
         return state
 
     def compile_correction(self, q: Q, after: Future) -> None:
@@ -146,18 +146,21 @@ class StageAside(Stage):
         return self.draws(state, key, count)
 
     def draws(self, state: Raveled, key: Array, count: int | None) -> Tree:
-        program, like = self.drawing(state, count)
+        program = self.drawing(state, count)
 
         def draw(data: Data, state: Raveled, words: np.ndarray) -> Tree:
             bits = np.random.default_rng(words).integers(2**32, size=2, dtype=np.uint32)
-            return program.result()(self.holding(data), widened(state).tree().q, bits)
+            return program(self.holding(data), widened(state).tree().q, bits)
 
-        return call_aside(draw, like, self.inputs.data, state, jax.random.key_data(key))
+        return call_aside(
+            draw, program.results(), self.inputs.data, state, jax.random.key_data(key)
+        )
 
     def step(
         self, state: Raveled, given: Q, clock: Array, step_size: float
     ) -> tuple[Raveled, Array]:
-        program, _ = self.stepping(state)
+        program = self.stepping(state)
+        elbo = jax.ShapeDtypeStruct((), program.results()[1].shares.dtype)
 
         def step(data: Data, state: Raveled, clock: np.ndarray) -> Tree:
             before, rng = (
@@ -165,25 +168,25 @@ class StageAside(Stage):
                 np.random.default_rng(round(float(clock))),
             )
             bits = rng.integers(2**32, size=(len(before.q), 2), dtype=np.uint32)
-            after, info = program.result()(self.holding(data), before, bits, step_size)
+            after, info = program(self.holding(data), before, bits, step_size)
             return Raveled.of(after), np.asarray(info.shares).sum()
 
-        return call_aside(step, (state, clock), self.inputs.data, state, clock)
+        return call_aside(step, (state, elbo), self.inputs.data, state, clock)
 
     def holding(self, data: Data) -> Inputs:
         """With these data, in the types that the model was read with."""
         types = (node.aval.dtype for node in self.plan.model.data)
         return self.inputs._replace(data=list(map(np.asarray, data, types)))
 
-    def drawing(self, state: Raveled, count: int | None) -> tuple[Future, Tree]:
+    def drawing(self, state: Raveled, count: int | None) -> Pending:
         function = drawer(self.plan.model, self.plan, count)
         return self.compiled(function, state.blank().q, np.zeros(2, np.uint32))
 
-    def stepping(self, state: Raveled) -> tuple[Future, Tree]:
+    def stepping(self, state: Raveled) -> Pending:
         bits = np.zeros((len(self.engine.blocks), 2), np.uint32)
         return self.compiled(self.one_pass, state.blank(), bits, 1.0)
 
-    def compiled(self, function: Callable, *args: Tree) -> tuple[Future, Tree]:
+    def compiled(self, function: Callable, *args: Tree) -> Pending:
         model = self.plan.model
         with aside():
             inputs = self.inputs._replace(data=[node.aval for node in model.data])
@@ -194,8 +197,8 @@ class StageAside(Stage):
 @per_model
 def compiled_for(
     _: Model, function: Any, tree: Any, *shapes: jax.ShapeDtypeStruct
-) -> tuple[Future, Tree]:
-    return compile_aside(function, *tree.unflatten(shapes))
+) -> Pending:
+    return Pending.of(function, *tree.unflatten(shapes))
 
 
 @per_model
