@@ -104,7 +104,7 @@ class Chains:
             states = visited(self.points, Points(*made.end[:4]), made.accepted)
             self.points, self.step = states.take(-1), made.step[-1].copy()
             self.spent += made.steps.sum() * self.call
-            self.watch("moves", made.steps.sum() * self.call)
+            self.watch("chains", made.steps.sum() * self.call)
             yield states, made.step
 
     def note(self, end: Landing) -> None:

@@ -69,7 +69,7 @@ class Progress:
 
     def watch(self, stage: str, spent: float) -> None:
         """`spent` is a share of the correction's budget."""
-        self.show(f"correcting by {stage}, {spent:.1%} of the budget", 0)
+        self.show(f"correcting: {stage}, {spent:.1%} of the budget", 0)
 
     def show(self, text: str, steps: int = 1) -> None:
         self.bar.set_description_str(self.with_elbo(text), refresh=False)

@@ -34,7 +34,7 @@ def rounded(numbers: list[float], sd: float) -> list[str]:
     """Show two decimals, or as many as give the sd two digits."""
     varies = 1e-14 * abs(numbers[0]) < sd < math.inf
     decimals = max(2, 1 - math.floor(math.log10(sd))) if varies else 2
-    return [f"{x:.{decimals}f}" if decimals < 9 else f"{x:.6g}" for x in numbers]
+    return [f"{x:z.{decimals}f}" if decimals < 9 else f"{x:.6g}" for x in numbers]
 
 
 def note(summary: Summary) -> str:

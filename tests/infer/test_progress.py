@@ -31,7 +31,7 @@ def shown(monkeypatch, stream, **options):
 
 def test_a_terminal_sees_each_phase_and_the_best_elbo(monkeypatch):
     fit, lines = shown(monkeypatch, Terminal())
-    phases = list(dict.fromkeys(re.split(r"[,;:]| by", x)[0] for x in lines))
+    phases = list(dict.fromkeys(re.split(r"[,;:]", x)[0] for x in lines))
     starts = [f"start {i} of 6" for i in range(1, 7)]
     later = ["looking for a higher optimum", "correcting", "done"]
     assert phases == ["reading the model", "compiling", *starts, *later]
