@@ -33,7 +33,12 @@ def own_device() -> Any:
 @contextmanager
 def aside() -> Generator[None]:
     """Compute in float64 on that client, outside any trace."""
-    with jax.core.eval_context(), working(), jax.default_device(own_device()):
+    with (
+        jax.core.eval_context(),
+        jax.disable_jit(False),
+        working(),
+        jax.default_device(own_device()),
+    ):
         yield
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Hashable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -175,8 +176,18 @@ class AllRows(Feed):
                 return Fitted(found, *q)
         raise ValueError(OTHER_DATA.format("sample_posterior"))
 
+    @cached_property
+    def first_witness(self) -> np.ndarray:
+        return checksum(self.inputs.data)
+
     def witness(self, data: Data) -> Array:
-        return checksum(data)
+        """A traced size may change the captured arrays, which follow the given ones."""
+        first, now = self.first_witness, checksum(data)
+        if now.shape == first.shape:
+            return now
+        given = max((i + 1 for i, x in enumerate(data) if is_traced(x)), default=0)
+        now = checksum(data[:given])[: len(first)]
+        return jnp.concatenate([now, first[len(now) :]])
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,8 @@ LOCAL = "local"  # Each entry belongs to its row alone.
 SERIES = "series"  # Rows depend on each other's entries, as in time or space.
 UNCLEAR = "unclear"  # The shapes agree, perhaps by chance.
 WIDE = "wide"  # One entry for each row or column of a table of observations.
+LAGGED = "lagged"  # A few entries more or fewer, as a series has innovations.
+LEAST_SERIES = 10  # Rows; with fewer, coefficients are often nearly as many.
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def find_ties(outline: Outline, model: Model) -> dict[str, str]:
         if not sites:
             if any(is_along_table(latent, outline[n]) for n in observed):
                 ties[name] = WIDE
+            elif any(is_lagged(latent.shape, outline[n].shape) for n in observed):
+                ties[name] = LAGGED
             continue
         factors = model.factors_of([name])
         found = follow(model.latents[name].node, 0, [f.log_prob for f in factors])
@@ -71,9 +75,15 @@ def is_by_row(latent: SiteOutline, observed: SiteOutline) -> bool:
 
 
 def is_along_table(latent: SiteOutline, observed: SiteOutline) -> bool:
-    rows = observed.batch_shape
+    rows = observed.batch_shape or observed.shape
     plated = bool(set(latent.plates) & set(observed.plates))
     return len(rows) > 1 and (plated or latent.shape[:1] == rows[:1] != (1,))
+
+
+def is_lagged(latent: tuple[int, ...], rows: tuple[int, ...]) -> bool:
+    """Whether two shapes' first axes are within a tenth of each other."""
+    long = bool(latent and rows) and rows[0] >= LEAST_SERIES
+    return long and abs(latent[0] - rows[0]) <= rows[0] / LEAST_SERIES
 
 
 def find_masks(
@@ -119,11 +129,15 @@ def outdated(
             key
             for key, checksum in checksums.items()
             if key in arrays
-            and set(checksum.shape) & (set(rows) - {1})
+            and (
+                is_lagged(rows, checksum.shape)
+                if tie == LAGGED
+                else set(checksum.shape) & (set(rows) - {1})
+            )
             and (key not in masks or name in masks[key])
         ]
         if any(isinstance(arrays[key], jax.core.Tracer) for key in along):
-            if tie == WIDE:
+            if tie in (WIDE, LAGGED):
                 continue
             raise ValueError(
                 f"{name!r} was fitted row by row, and traced arguments cannot tell "
@@ -131,7 +145,7 @@ def outdated(
             )
         changed = [key for key in along if not checksums[key].begins(arrays[key])]
         resized = now[name].shape != before[name].shape
-        if tie == WIDE:
+        if tie in (WIDE, LAGGED):
             if changed:
                 doubts[name] = BY_POSITION.format(name, changed[0])
         elif tie == LOCAL and resized and (changed or not along):
@@ -158,6 +172,6 @@ KEPT = (
 )
 BY_POSITION = (
     "{0!r} keeps its fitted values, matched by position, although the argument {1!r} "
-    "has changed. If these are new subjects or documents, append them to the training "
-    "arrays instead."
+    "has changed. If these are new subjects, documents or times, append them to the "
+    "training arrays instead."
 )

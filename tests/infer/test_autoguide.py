@@ -294,3 +294,20 @@ def test_many_particles_are_independent_draws_and_runs_can_be_mapped():
         own = jax.tree.map(lambda x, row=row: x[row], params)
         loss = Trace_ELBO(200).loss(KEY, own, grouped, guide, y)
         assert -loss == pytest.approx(grouped_truth(y)[0], abs=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [jax.jit, jax.disable_jit()])
+def test_an_update_takes_a_python_integer_with_jit_and_with_none(wrap):
+    def model(trials, y):
+        logit = numpyro.sample("logit", dist.Normal(0, 10))
+        numpyro.sample("y", dist.Binomial(trials, logits=logit), obs=y)
+
+    (guide, svi), y = make(model), np.array([90, 110, 100])
+    state, update = svi.init(KEY, 400, y), wrap(svi.update)
+    for _ in range(8):
+        state, _ = update(state, 400, y)
+    median = guide.median(svi.get_params(state))["logit"]
+    assert median == pytest.approx(special.logit(1 / 4), abs=0.01)
+    with pytest.raises(ValueError, match="other data"):
+        guide.median(svi.get_params(update(state, 400, y + 1)[0]))

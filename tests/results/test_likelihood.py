@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -192,3 +194,42 @@ def test_factors_and_forecasts_have_no_score(fitted):
         fit.log_likelihood(KEY, None)
     with pytest.raises(ValueError, match=r"'y' cannot be scored.*past its data"):
         fit.log_likelihood(KEY, Y, future=2)
+
+
+OLD, FRESH = np.random.default_rng(0).normal(size=(2, 12))
+
+
+def innovations(y):
+    steps = numpyro.sample("z", dist.Normal().expand([len(y) - 1]).to_event(1))
+    numpyro.sample("y", dist.Normal(jnp.cumsum(jnp.append(0, steps)), 0.3), obs=y)
+
+
+def one_table(y):
+    z = numpyro.sample("z", dist.Normal().expand([len(y)]).to_event(1))
+    table = dist.Normal(z[:, None] * np.ones(2), 0.3).to_event(2)
+    numpyro.sample("y", table, obs=jnp.stack([y, y], 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [innovations, one_table])
+def test_latents_that_may_be_another_data_sets_are_kept_with_a_warning(fitted, model):
+    fit = fitted(model, OLD)
+    fit.log_likelihood(KEY, OLD)
+    with pytest.warns(
+        UserWarning, match="'z' keeps its fitted values.*'y' has changed"
+    ):
+        fit.log_likelihood(KEY, FRESH)
+
+
+@pytest.mark.slow
+def test_new_rows_are_recognised_inside_an_object(fitted):
+    def model(data):
+        with numpyro.plate("row", 12):
+            z = numpyro.sample("z", dist.Normal())
+            numpyro.sample("y", dist.Normal(z, 1), obs=data.y)
+
+    fit = fitted(model, SimpleNamespace(y=OLD))
+    with pytest.warns(UserWarning, match=r"'data\.y' has changed"):
+        found = fit.log_likelihood(KEY, SimpleNamespace(y=FRESH), num_samples=N)["y"]
+    truth = stats.norm(0, 2**0.5).logpdf(FRESH)
+    np.testing.assert_allclose(predictive(found), truth, atol=0.05)

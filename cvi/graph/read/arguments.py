@@ -217,6 +217,10 @@ def named_arrays(function: ModelFunction, arguments: Arguments) -> dict[str, Any
         elif isinstance(x, tuple | list):
             for place, item in enumerate(x):
                 visit(f"{name}.{place}", item)
+        elif not callable(x):  # An object that holds data, such as a dataclass.
+            for key, item in getattr(x, "__dict__", {}).items():
+                if is_data(item) and not key.startswith("_"):
+                    visit(f"{name}.{key}", item)
 
     for name, x in by_parameter(function, arguments).items():
         visit(name, x)
