@@ -94,23 +94,42 @@ def call_aside(function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
             )
 
     if not places:
-        return results.unflatten(jax.device_put(list(map(np.array, run(), types))))
+        return results.unflatten(jax.device_put(list(map(narrowed, run(), types))))
     ends = np.cumsum([0, *(x.size for x in shapes)]).tolist()
     operands = lax.stop_gradient([leaves[i] for i in places])
-    flat = call_host(packed(run), (ends[-1],), jnp.zeros(()), *operands)
+    flat = call_host(
+        packed(run, jax.dtypes.canonicalize_dtype(float)),
+        (ends[-1],),
+        jnp.zeros(()),
+        *operands,
+    )
     pieces = zip(pairwise(ends), shapes, types, strict=True)
     return results.unflatten(
         flat[slice(*span)].reshape(x.shape).astype(dtype) for span, x, dtype in pieces
     )
 
 
-def packed(run: Callable[..., list[np.ndarray]]) -> Callable[..., np.ndarray]:
+def packed(
+    run: Callable[..., list[np.ndarray]], dtype: Any
+) -> Callable[..., np.ndarray]:
     """Join the results in one vector, and loop over the axes that `vmap` adds."""
 
     def each(zero: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
         axes = np.broadcast_shapes(*(x.shape[: zero.ndim] for x in arrays))
         arrays = tuple(np.broadcast_to(x, axes + x.shape[zero.ndim :]) for x in arrays)
         found = (run(*(x[index] for x in arrays)) for index in np.ndindex(axes))
-        return np.array([np.concatenate(x, axis=None) for x in found])
+        return narrowed(np.array([np.concatenate(x, axis=None) for x in found]), dtype)
 
     return each
+
+
+@np.errstate(over="ignore")
+def narrowed(x: np.ndarray, dtype: Any) -> np.ndarray:
+    """Round to an odd last bit, so that no draw lands on a bound such as 0 or 1."""
+    near = np.array(x, dtype)
+    if near.dtype != np.float32:
+        return near
+    is_off = (near != x) & np.isfinite(near) & (near.view(np.uint32) % 2 == 0)
+    odd = np.nextafter(near, np.where(x > near, np.inf, -np.inf).astype(dtype))
+    normal = np.copysign(np.maximum(np.abs(odd), np.finfo(dtype).tiny), odd)
+    return np.where(is_off, normal, near)

@@ -24,6 +24,7 @@ from cvi.engine.control import State
 from cvi.engine.step import Pass
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.screen import screen
+from cvi.graph.expression import computes
 from cvi.graph.model import Data, Model, per_model
 from cvi.graph.read.arguments import Arguments, ModelFunction, is_key
 from cvi.graph.read.batches import Subsampling
@@ -36,11 +37,16 @@ from cvi.plan.choose import Choices, Plan
 
 
 def can_step_aside(subsampling: Subsampling) -> bool:
-    """On a CPU, unless SVI picks the rows, moves params or draws from a given key."""
+    """On a CPU, unless SVI picks the rows or moves params.
+
+    Nor if the model draws from a fixed key, whose numbers depend on the precision.
+    """
     plates, whole = subsampling
     if plates or not whole or jax.default_backend() != "cpu":
         return False
-    return not (whole.build().params or any(map(is_key, whole.data)))
+    model = whole.build()
+    draws = computes([x.log_prob for x in model.factors.values()], "random_bits")
+    return not (model.params or draws or any(map(is_key, whole.data)))
 
 
 def lasting(
@@ -48,7 +54,7 @@ def lasting(
 ) -> tuple[Program, Inputs]:
     """The plan of `CVI.run`, if it holds for other data and without a correction."""
     plan = (found := plan_by(choices._replace(folds=True)))[0].plan
-    if not (plan.choices.widths or plan.folded or is_fenced(plan)):
+    if not (plan.choices.widths or is_fenced(plan)):
         return found
     return plan_by(choices._replace(measures=False, bundles=not is_fenced(plan)))
 
@@ -72,12 +78,16 @@ class AllRowsAside(AllRows):
         arguments: Arguments,
         choices: Choices,
         held: Subsampling,
-    ) -> Self:
+    ) -> Self | None:
+        """None for family blocks, whose draws may be too near a bound for float32."""
         with aside():
-            reading = screen(recall(read(with_new_views(model), *arguments)))
+            found = read(with_new_views(model), *arguments)
+            reading = screen(recall(found))
             program, inputs = lasting(partial(prepare, reading), choices)
+        if program.plan.factorised or program.plan.joint.members:
+            return None
         inputs, audit = jax.device_get(inputs), Audit(reading, reading.build())
-        return cls(model, program.plan, inputs, reading.fingerprint, held, audit)
+        return cls(model, program.plan, inputs, found.fingerprint, held, audit)
 
     @contextmanager
     def fitting(self) -> Generator[ModelFunction]:
@@ -92,8 +102,7 @@ class AllRowsAside(AllRows):
         stage, raveled = self.stage(self.plan, self.inputs.data), Raveled.of(state)
         stage.drawing(raveled, None).results()  # First, since SVI.init waits for it.
         step = stage.stepping(raveled)
-        if self.plan.joint.sites and not self.plan.factorised:
-            self.compile_correction(state.q, after=step.compiled)
+        self.compile_correction(state.q, after=step.compiled)
         return state
 
     def compile_correction(self, q: Q, after: Future) -> None:

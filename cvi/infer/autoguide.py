@@ -177,10 +177,10 @@ class AutoCVI(AutoGuide):
     def _plan(self, arguments: Arguments, rng: np.random.Generator) -> State:
         model, choices = self.model, Choices.of(*self._choices)
         found = read_subsampling(model, *arguments)
-        if can_step_aside(found):
-            self._feed = AllRowsAside.of(model, arguments, choices, found)
-        else:
-            self._feed = make_feed(model, arguments, found, choices, rng)
+        feed = can_step_aside(found) and AllRowsAside.of(
+            model, arguments, choices, found
+        )
+        self._feed = feed or make_feed(model, arguments, found, choices, rng)
         return self._feed.start(rng)
 
     def _posterior(

@@ -183,7 +183,10 @@ class Expansion:
             for x in equation.inputs
         )
         key = equation.name, tuple(equation.params.items()), inputs
-        results = self.first.setdefault(key, equation).outputs
+        try:
+            results = self.first.setdefault(key, equation).outputs
+        except TypeError:  # A custom derivative's parameters may have no hash.
+            results = equation.outputs
         self.originals.update(zip(equation.outputs, results, strict=True))
         return results
 

@@ -32,7 +32,7 @@ class Axes:
             )
         return [legal(dim or f"{name}_dim_{i}") for i, dim in enumerate(dims)]
 
-    def labels(self, name: str, dim: str, size: int) -> np.ndarray:
+    def labels(self, name: str, dim: str, size: int) -> Any:
         plates = {d for entry in self.outline.values() for d in entry.dims}
         given = {
             legal(d) if d in plates or d not in SAMPLE_DIMS else d: x
@@ -43,7 +43,7 @@ class Axes:
                 f"coords gives {dim!r} {len(labels)} labels, but {name!r} has {size} "
                 "entries along it."
             )
-        return np.asarray(labels)
+        return labels
 
 
 def legal(name: str) -> str:

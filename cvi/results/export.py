@@ -89,7 +89,7 @@ def as_arviz(
         x = x[None] if leading else x
         axes = [*leading, *naming.names(name, x.ndim - len(leading))][: x.ndim]
         labels = {
-            dim: naming.labels(name, dim, size)
+            dim: np.asarray(naming.labels(name, dim, size))
             for dim, size in zip(axes, x.shape, strict=True)
         }
         if name in counted and group in BY_OBSERVATION:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cvi.graph.analyse.axes import ABSENT, MIXED, follow
-from cvi.graph.expression import Node, inputs_of
+from cvi.graph.expression import Node, ancestry, inputs_of
 from cvi.graph.model import Data, Model
 from cvi.results.outline import LATENT, OBSERVED, Outline, SiteOutline, with_role
 
@@ -21,7 +21,7 @@ LOCAL = "local"  # Each entry belongs to its row alone.
 SERIES = "series"  # Rows depend on each other's entries, as in time or space.
 UNCLEAR = "unclear"  # The shapes agree, perhaps by chance.
 WIDE = "wide"  # One entry for each row or column of a table of observations.
-LAGGED = "lagged"  # A few entries more or fewer, as a series has innovations.
+LOOSE = "loose"  # For some of the rows: a series' innovations, or imputed values.
 LEAST_SERIES = 10  # Rows; with fewer, coefficients are often nearly as many.
 
 
@@ -48,14 +48,17 @@ class Checksum:
 def find_ties(outline: Outline, model: Model) -> dict[str, str]:
     """Classify the latents that have an entry for each observation."""
     ties, observed = {}, with_role(outline, OBSERVED)
+    imputed = set_into(model, observed)
     for name in with_role(outline, LATENT):
         latent = outline[name]
         sites = [n for n in observed if is_by_row(latent, outline[n])]
         if not sites:
             if any(is_along_table(latent, outline[n]) for n in observed):
                 ties[name] = WIDE
-            elif any(is_lagged(latent.shape, outline[n].shape) for n in observed):
-                ties[name] = LAGGED
+            elif name in imputed or any(
+                is_lagged(latent, outline[n]) for n in observed
+            ):
+                ties[name] = LOOSE
             continue
         factors = model.factors_of([name])
         found = follow(model.latents[name].node, 0, [f.log_prob for f in factors])
@@ -80,10 +83,21 @@ def is_along_table(latent: SiteOutline, observed: SiteOutline) -> bool:
     return len(rows) > 1 and (plated or latent.shape[:1] == rows[:1] != (1,))
 
 
-def is_lagged(latent: tuple[int, ...], rows: tuple[int, ...]) -> bool:
-    """Whether two shapes' first axes are within a tenth of each other."""
-    long = bool(latent and rows) and rows[0] >= LEAST_SERIES
-    return long and abs(latent[0] - rows[0]) <= rows[0] / LEAST_SERIES
+def is_lagged(latent: SiteOutline, observed: SiteOutline) -> bool:
+    """Whether their first axes are within a tenth of each other."""
+    entries, rows = (x.shape[0] if x.shape else 0 for x in (latent, observed))
+    return rows >= LEAST_SERIES and abs(entries - rows) <= rows / LEAST_SERIES
+
+
+def set_into(model: Model, observed: list[str]) -> set[str]:
+    """The latents that fill gaps in an array of data, as by `x.at[gaps].set`."""
+    found = set()
+    for equation in ancestry(model.factors[name].log_prob for name in observed):
+        if equation.name == "scatter":
+            array, _, values = equation.inputs
+            if not array.unknowns and not inputs_of([array]).isdisjoint(model.data):
+                found |= values.unknowns
+    return {x for x in found & model.latents.keys() if model.latents[x].shape}
 
 
 def find_masks(
@@ -129,15 +143,11 @@ def outdated(
             key
             for key, checksum in checksums.items()
             if key in arrays
-            and (
-                is_lagged(rows, checksum.shape)
-                if tie == LAGGED
-                else set(checksum.shape) & (set(rows) - {1})
-            )
+            and (tie == LOOSE or set(checksum.shape) & (set(rows) - {1}))
             and (key not in masks or name in masks[key])
         ]
         if any(isinstance(arrays[key], jax.core.Tracer) for key in along):
-            if tie in (WIDE, LAGGED):
+            if tie in (WIDE, LOOSE):
                 continue
             raise ValueError(
                 f"{name!r} was fitted row by row, and traced arguments cannot tell "
@@ -145,7 +155,7 @@ def outdated(
             )
         changed = [key for key in along if not checksums[key].begins(arrays[key])]
         resized = now[name].shape != before[name].shape
-        if tie in (WIDE, LAGGED):
+        if tie in (WIDE, LOOSE):
             if changed:
                 doubts[name] = BY_POSITION.format(name, changed[0])
         elif tie == LOCAL and resized and (changed or not along):
@@ -172,6 +182,6 @@ KEPT = (
 )
 BY_POSITION = (
     "{0!r} keeps its fitted values, matched by position, although the argument {1!r} "
-    "has changed. If these are new subjects, documents or times, append them to the "
+    "has changed. If these are new subjects, documents or rows, append them to the "
     "training arrays instead."
 )

@@ -1,7 +1,7 @@
 """A fit as a table of each entry's centre, spread and effective draws."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -109,7 +109,14 @@ def row_labels(name: str, x: Columns, axes: Axes) -> list[str]:
         return [name] * len(x.places)
     dims, places = axes.names(name, len(x.shape)), np.unravel_index(x.places, x.shape)
     labels = (
-        axes.labels(name, dim, size)[at].astype(str)
+        as_text(axes.labels(name, dim, size), at)
         for dim, size, at in zip(dims, x.shape, places, strict=True)
     )
     return [f"{name}[{', '.join(row)}]" for row in zip(*labels, strict=True)]
+
+
+def as_text(labels: Any, places: np.ndarray) -> list[str]:
+    """As pandas writes them: dates without a time, and nested labels as tuples."""
+    import pandas
+
+    return list(pandas.Index(labels).to_flat_index().take(places).astype(str))

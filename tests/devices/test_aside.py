@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cvi.devices.aside import aside, call_aside, own_device
+from cvi.devices.aside import aside, call_aside, narrowed, own_device
 from cvi.devices.raveled import Raveled
 
 NESTED = """
@@ -67,3 +67,12 @@ def test_calls_from_a_sharded_program_on_one_core_return():
     command = [sys.executable, "-c", NESTED]
     found = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert found.stdout.strip() == "5.0", found.stderr
+
+
+def test_rounding_keeps_off_round_numbers_that_it_was_not_on():
+    x = np.array([1e-300, -1e-300, 1 - 1e-12, 1 + 1e-12, 1e300, 0.1])
+    found, limits = narrowed(x, np.float32), np.finfo(np.float32)
+    beside = [limits.tiny, -limits.tiny, 1 - limits.epsneg, 1 + limits.eps, np.inf]
+    np.testing.assert_array_equal(found, np.array([*beside, 0.1], np.float32))
+    exact = np.array([0, 1, 2**24, np.inf, -np.inf, np.nan])
+    np.testing.assert_array_equal(narrowed(exact, np.float32), exact)

@@ -311,3 +311,39 @@ def test_an_update_takes_a_python_integer_with_jit_and_with_none(wrap):
     assert median == pytest.approx(special.logit(1 / 4), abs=0.01)
     with pytest.raises(ValueError, match="other data"):
         guide.median(svi.get_params(update(state, 400, y + 1)[0]))
+
+
+@pytest.mark.slow
+def test_draws_next_to_a_bound_have_a_density_in_float32():
+    def model(y):
+        p = numpyro.sample("p", dist.Dirichlet(np.full(100, 0.01)))
+        numpyro.sample("y", dist.Categorical(p), obs=y)
+
+    result = make(model)[1].run(KEY, 10, np.arange(30) % 3, progress_bar=False)
+    evidence = special.gammaln([10.01, 0.01, 1, 31]) @ [3, -3, 1, -1]
+    np.testing.assert_allclose(-result.losses[1:], evidence, atol=0.1)
+
+
+@pytest.mark.slow
+def test_a_fixed_key_gives_the_steps_the_numbers_that_it_gives_svi():
+    def features():
+        return jax.random.normal(jax.random.key(3), (50,))
+
+    def model(y):
+        slope = numpyro.sample("slope", dist.Normal(0, 10))
+        numpyro.sample("y", dist.Normal(slope * features(), 0.1), obs=y)
+
+    guide, svi = make(model)
+    params = svi.run(KEY, 2, 2 * features(), progress_bar=False).params
+    assert guide.median(params)["slope"] == pytest.approx(2, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_gap_under_a_mask_spoils_no_step():
+    def model(x, y, seen):
+        slope = numpyro.sample("slope", dist.Laplace(0, 10))
+        numpyro.sample("y", dist.Normal(slope * x, 0.1).mask(seen), obs=y)
+
+    (guide, svi), x = make(model), np.array([1, np.nan, 2, 3])
+    params = svi.run(KEY, 30, np.nan_to_num(x), 2 * x, x > 0, progress_bar=False).params
+    assert guide.median(params)["slope"] == pytest.approx(2, abs=0.01)

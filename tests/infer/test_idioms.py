@@ -268,3 +268,19 @@ def test_predictive_may_index_a_fitted_param_by_a_latent():
     result = cvi.CVI(model, progress_bar=False, num_starts=1).run(KEY, y)
     new = Predictive(model, guide=result.guide, params=result.params, num_samples=200)
     np.testing.assert_allclose(new(KEY)["y"].mean(0), y, atol=0.05)
+
+
+def test_an_ode_with_one_positive_rate():
+    times = np.linspace(0, 1, 20)
+    y = np.exp(-times) + np.random.default_rng(0).normal(0, 0.1, 20)
+
+    def model(y):
+        rate = numpyro.sample("rate", dist.Gamma(2, 2))
+        curve = odeint(lambda u, _, k: -k * u, 1.0, jnp.asarray(times), rate)
+        numpyro.sample("y", dist.Normal(curve, 0.1), obs=y)
+
+    rates = np.linspace(0.01, 3, 1000)
+    rows = stats.norm(np.exp(-np.outer(rates, times)), 0.1).pdf(y)
+    density = stats.gamma(2, scale=0.5).pdf(rates) * rows.prod(axis=1)
+    evidence = np.log(np.trapezoid(density, rates))
+    assert cvi.CVI(model).run(KEY, y).log_evidence == pytest.approx(evidence, abs=0.03)

@@ -204,6 +204,12 @@ def innovations(y):
     numpyro.sample("y", dist.Normal(jnp.cumsum(jnp.append(0, steps)), 0.3), obs=y)
 
 
+def imputed(y):
+    gaps = numpyro.sample("z", dist.Normal().expand([2]).to_event(1))
+    x = jnp.roll(y, 1).at[np.array([0, 5])].set(gaps)
+    numpyro.sample("y", dist.Normal(x, 0.3), obs=y)
+
+
 def one_table(y):
     z = numpyro.sample("z", dist.Normal().expand([len(y)]).to_event(1))
     table = dist.Normal(z[:, None] * np.ones(2), 0.3).to_event(2)
@@ -211,7 +217,7 @@ def one_table(y):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [innovations, one_table])
+@pytest.mark.parametrize("model", [innovations, one_table, imputed])
 def test_latents_that_may_be_another_data_sets_are_kept_with_a_warning(fitted, model):
     fit = fitted(model, OLD)
     fit.log_likelihood(KEY, OLD)

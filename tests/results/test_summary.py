@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -115,3 +116,13 @@ def test_a_large_model_is_cut_short_in_bounded_memory(fitted):
     assert list(found.index) == [f"x[{i}]" for i in range(10)]
     assert (found.ess == 200).all() and peak < 200 * 500_000 * 8 / 2
     np.testing.assert_allclose(found["mean"], 0.5, atol=4 * (0.5 / 200) ** 0.5)
+
+
+def test_dates_and_nested_groups_make_readable_labels(grouped):
+    def first(labels):
+        return grouped.fit.summary("effect", coords={"groups": labels}).index[0]
+
+    nested = pd.MultiIndex.from_product([[1, 2], [3, 4, 5]])
+    assert first(nested) == first(list(nested)) == "effect[(1, 3)]"
+    assert first(pd.date_range("2020-01-01", periods=6)) == "effect[2020-01-01]"
+    assert first(pd.Series(list("abcdef"), range(6, 0, -1))) == "effect[a]"
