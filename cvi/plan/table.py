@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from html import escape
 from textwrap import fill
 from typing import NamedTuple
@@ -74,8 +74,9 @@ class Table:
     latents: tuple[LatentRow, ...]
     factors: tuple[FactorRow, ...]
     notes: tuple[str, ...] = ()
-    sizes: tuple[tuple[str, str], ...] = ()  # By site, in words.
-    cost: StepCost | None = None  # A file of format 1 has neither.
+    # Plans are equal whatever these two are. A file of format 1 has neither.
+    sizes: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # In words.
+    cost: StepCost | None = field(default=None, compare=False)
 
     def __add__(self, other: "Table") -> "Table":
         a, b = self.cost, other.cost

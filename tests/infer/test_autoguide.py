@@ -59,6 +59,7 @@ def test_summaries_and_prediction_in_float32():
     np.testing.assert_allclose(draws["odds"], draws["p"] / (1 - draws["p"]), rtol=1e-5)
     predicted = Predictive(coin, guide=guide, params=params, num_samples=2000)(KEY)
     assert predicted["y"].mean() == pytest.approx(truth.mean(), abs=0.02)
+    assert guide.to_fit(KEY, params).marginal("p").mean == pytest.approx(truth.mean())
 
 
 @pytest.mark.parametrize("optimizer", [numpyro.optim.Adam(0.1), numpyro.optim.SGD(1.0)])
@@ -182,6 +183,7 @@ def compiled(caplog):
     return [x.getMessage() for x in caplog.records if "Compiling" in x.getMessage()]
 
 
+@pytest.mark.slow
 def test_to_fit_goes_on_from_svi_and_corrects_with_nothing_to_compile(caplog):
     guide, svi = make(grouped)
     result = svi.run(KEY, 40, SCORES, progress_bar=False)

@@ -138,12 +138,6 @@ def test_effective_draws_are_delivered():
         cvi.CVI(model, effective_draws=0)
 
 
-def test_progress_shows_the_correction(capsys):
-    model, data, _ = evidence.CASES["noisy_line"]
-    cvi.CVI(model).run(KEY, **data)
-    assert "correcting by weights" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "groups", [pytest.param(4000, marks=pytest.mark.slow), accuracy(100_000)]
 )

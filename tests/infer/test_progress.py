@@ -35,6 +35,7 @@ def test_a_terminal_sees_each_phase_and_the_best_elbo(monkeypatch):
     starts = [f"start {i} of 6" for i in range(1, 7)]
     later = ["looking for a higher optimum", "correcting", "done"]
     assert phases == ["reading the model", "compiling", *starts, *later]
+    assert any(x.startswith("correcting: weights, ") for x in lines)
     assert lines[-1] == f"done: good, ELBO {fit.elbo:.6g}"
     best = [float(x.split()[-1]) for x in lines if re.match("start [2-6]", x)]
     assert fit.history.query("start > 1").elbo.min() < fit.elbo - 50

@@ -108,4 +108,5 @@ def test_a_fit_has_the_same_cost_and_saves_it(tmp_path):
     y = np.arange(5)
     cvi.CVI(model, progress_bar=False).run(jax.random.key(0), y).save(tmp_path / "fit")
     plan = cvi.load(tmp_path / "fit", model).plan
-    assert plan.cost and plan == cvi.explain(model, y)
+    explained = cvi.explain(model, y)
+    assert plan.cost and (plan, plan.cost) == (explained, explained.cost)
