@@ -13,6 +13,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 from jax import Array
 
+from cvi.devices.arrays import is_traced
 from cvi.graph.check.indices import check_indices
 from cvi.graph.model import Model, Values
 from cvi.graph.read.arguments import Arguments, named_arrays
@@ -150,7 +151,7 @@ class Call:
 def called(function: Callable[..., Any], arguments: Arguments) -> Source:
     """The model on some arguments, with its graph unless they are traced."""
     record = Record(outline_of(function, arguments), {}, {})
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
+    if is_traced(arguments):
         return Source(function, arguments, None, [], record)
     with jax.core.eval_context():
         reading = read(function, *arguments)

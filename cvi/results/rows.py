@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
 
-import jax
-import jax.core
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cvi.devices.arrays import is_traced
 from cvi.graph.analyse.axes import ABSENT, MIXED, follow
 from cvi.graph.expression import Node, ancestry, inputs_of
 from cvi.graph.model import Data, Model
@@ -146,7 +145,7 @@ def outdated(
             and (tie == LOOSE or set(checksum.shape) & (set(rows) - {1}))
             and (key not in masks or name in masks[key])
         ]
-        if any(isinstance(arrays[key], jax.core.Tracer) for key in along):
+        if is_traced([arrays[key] for key in along]):
             if tie in (WIDE, LOOSE):
                 continue
             raise ValueError(

@@ -1,7 +1,7 @@
 """Rough costs of evaluating nodes, from shapes alone, for sharing out effort."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
@@ -16,6 +16,8 @@ ALONE = 4 * MEMORY  # A width that no batch has room for, so that arrays stay in
 # The work for each element, in additions, of the primitives that take more than one.
 PRICES = {"lgamma": 30, "digamma": 30, "erf": 10, "erfc": 15, "pow": 15}
 PRICES |= {"exp": 5, "log": 8, "log1p": 8, "logistic": 8, "tanh": 8, "gather": 3}
+
+Shape = tuple[int, ...]
 
 
 class Cost(NamedTuple):
@@ -39,13 +41,22 @@ def cost(nodes: Sequence[Node]) -> Cost:
     )
 
 
-def work(eqn: JaxprEqn) -> float:
-    name = eqn.primitive.name
-    shapes = [getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)]
-    sizes = [math.prod(shape) for shape in shapes]
+def priced(eqn: JaxprEqn, price: Callable[[JaxprEqn, list[Shape]], float]) -> float:
+    """Sum over the primitives that it runs, given their inputs' and results' shapes."""
     if inner := list(jaxprs_in_params(eqn.params)):
-        trips = eqn.params.get("length", ASSUMED_TRIPS if name == "while" else 1)
-        return trips * sum(work(e) for jaxpr in inner for e in jaxpr.eqns)
+        is_while = eqn.primitive.name == "while"
+        trips = eqn.params.get("length", ASSUMED_TRIPS if is_while else 1)
+        return trips * sum(priced(e, price) for jaxpr in inner for e in jaxpr.eqns)
+    variables = (*eqn.invars, *eqn.outvars)
+    return price(eqn, [getattr(v.aval, "shape", ()) for v in variables])
+
+
+def work(eqn: JaxprEqn) -> float:
+    return priced(eqn, additions)
+
+
+def additions(eqn: JaxprEqn, shapes: list[Shape]) -> float:
+    name, sizes = eqn.primitive.name, [math.prod(shape) for shape in shapes]
     if name == "dot_general":
         return math.sqrt(math.prod(sizes)) / 4
     if name in LAPACK:

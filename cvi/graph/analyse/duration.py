@@ -7,10 +7,10 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from cvi.devices.batching import LAPACK
-from cvi.graph.analyse.cost import ASSUMED_TRIPS, PRICES
+from cvi.graph.analyse.cost import PRICES, Shape, priced
 from cvi.graph.expression import Equation, Node, ancestry
 
 ADDITION, PRODUCT = 4e-10, 8e-11  # Seconds: for an element, and within BLAS.
@@ -39,7 +39,7 @@ def durations(
         known.update(results)
         sides = [x.inputs[0].shape[-1] for x in own if x.name in LAPACK]
         yield Duration(
-            sum(seconds(x.source) for x in own),
+            sum(priced(x.source, seconds) for x in own),
             max(x.size for x in (node, *results)),
             max(sides, default=0),
         )
@@ -50,13 +50,8 @@ def is_repeated(equation: Equation, varying: Collection[str] | None) -> bool:
     return any(varying is None or name in varying for name in names)
 
 
-def seconds(eqn: JaxprEqn) -> float:
-    name = eqn.primitive.name
-    shapes = [getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)]
-    sizes = [math.prod(shape) for shape in shapes]
-    if inner := list(jaxprs_in_params(eqn.params)):
-        trips = eqn.params.get("length", ASSUMED_TRIPS if name == "while" else 1)
-        return trips * sum(seconds(e) for jaxpr in inner for e in jaxpr.eqns)
+def seconds(eqn: JaxprEqn, shapes: list[Shape]) -> float:
+    name, sizes = eqn.primitive.name, [math.prod(shape) for shape in shapes]
     if name == "dot_general":
         return math.sqrt(math.prod(sizes)) * PRODUCT + max(sizes) * ADDITION
     if name in LAPACK:
