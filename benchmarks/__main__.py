@@ -53,7 +53,7 @@ def measure(
     settings = {key: getattr(options, key) for key in SETTINGS}
     if (record := store.read(path)).items() >= settings.items() and not options.redo:
         return record
-    if not case.score and not store.reference_path(options, name).exists():
+    if not case.score and not store.reference_path(options, name, case).exists():
         print(f"Making a reference for {name} by a long NUTS run", flush=True)
         if (ending := launch(name, REFERENCE, arguments, None)) != "ok":
             print(f"{name} will have no grade: its reference run ended {ending}")

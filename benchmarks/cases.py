@@ -1,5 +1,7 @@
-"""What is fitted: posteriordb, the paper's table and the large workloads."""
+"""What is fitted: the suite, posteriordb, the paper's table and the large workloads."""
 
+import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +35,7 @@ class Case:
         score: Gives figures of accuracy from draws, in place of a reference's grade.
         funnels: Sites that a reference run must non-centre.
         nuts_gradients: If known, NUTS is not run: its time is this many gradients.
+        references: The folder that holds its reference, if it has one of its own.
     """
 
     model: Callable[..., None]
@@ -42,6 +45,7 @@ class Case:
     score: Callable[[Draws], dict[str, float]] | None = None
     funnels: tuple[str, ...] = ()
     nuts_gradients: int | None = None
+    references: Path | None = None
 
 
 def posteriordb_cases(checkout: Path) -> dict[str, Case]:
@@ -49,6 +53,16 @@ def posteriordb_cases(checkout: Path) -> dict[str, Case]:
         name: Case(p.model, partial(p.load, checkout), group, funnels=p.funnels)
         for group, posteriors in (("suite", SUITE), ("extra", EXTRA))
         for name, p in posteriors.items()
+    }
+
+
+def suite_cases(folder: Path) -> dict[str, Case]:
+    """The groups of the accuracy command's suite that have data and a reference."""
+    sys.path.insert(0, str(folder.resolve()))
+    return {
+        name: Case(case.model, case.load, group, references=case.reference_dir)
+        for group in ("cases", "frontier", "applied")
+        for name, case in importlib.import_module(group).CASES.items()
     }
 
 

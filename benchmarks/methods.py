@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 from numpyro.infer.util import initialize_model
 from numpyro.optim import Adam, Minimize
@@ -34,14 +35,17 @@ class Method:
     Attributes:
         run: Maps `(case, key, data)` to a dict with any of `draws`, `steps`, `verdict`
             and further scalars to record.
-        pure: Whether `run` can go under `jax.jit`. Its compiled time is then that of
-            the whole as one program, with no set-up left to repeat in Python.
+        pure: Whether `run` can go under `jax.jit`. Both its times are then those of
+            the whole as one program, with no eager set-up.
+        chain: Whether the draws are one Markov chain, whose worst effective sample
+            size is then measured.
         imports: Modules to import before the clock starts.
         suits: Whether the method applies to a case.
     """
 
     run: Callable[[Case, Array, Data], Outcome]
     pure: bool = False
+    chain: bool = False
     imports: tuple[str, ...] = ()
     suits: Callable[[Case], bool] = lambda case: True
 
@@ -54,6 +58,7 @@ def run_cvi(case: Case, key: Array, data: Data) -> Outcome:
         "draws": fit.sample(key, case.num_draws),
         "steps": fit.num_steps,
         "verdict": fit.diagnostics.verdict,
+        "ess": fit.diagnostics.ess,
         "elbo": fit.elbo,
         "fit_seconds": seconds,
     }
@@ -69,34 +74,79 @@ def run_stock_svi(case: Case, key: Array, data: Data) -> Outcome:
         "draws": fit.sample(key, case.num_draws),
         "steps": NATURAL_STEPS,
         "verdict": fit.diagnostics.verdict,
+        "ess": fit.diagnostics.ess,
         "elbo": fit.elbo,
     }
 
 
 def run_nuts(case: Case, key: Array, data: Data) -> Outcome:
-    return sample(MCMC(NUTS(case.model), **CHAIN), key, data)
-
-
-def rerun_nuts(case: Case, key: Array, data: Data) -> Outcome:
-    """Reuse one `MCMC` with `jit_model_args`, whose loop compiles on every run."""
-    arrays, constants = split(data)
-    return sample(reusable_mcmc(case.model, **constants), key, arrays)
-
-
-@cache
-def reusable_mcmc(model: Callable[..., None], /, **constants: Any) -> MCMC:
-    return MCMC(NUTS(partial(model, **constants)), jit_model_args=True, **CHAIN)
-
-
-def sample(mcmc: MCMC, key: Array, data: Data) -> Outcome:
-    """Run a chain; its steps are the gradients after warm-up."""
+    """One chain; its steps are the gradients after warm-up."""
+    mcmc = MCMC(NUTS(case.model), **CHAIN)
     mcmc.run(key, extra_fields=("num_steps",), **data)
     extra = mcmc.get_extra_fields()
     return {
-        "draws": mcmc.get_samples(),
+        "draws": {site: mcmc.get_samples()[site] for site in mcmc.last_state.z},
         "steps": np.sum(extra["num_steps"]),
         "divergences": np.sum(extra["diverging"]),
     }
+
+
+def run_nutpie(case: Case, key: Array, data: Data) -> Outcome:
+    """One chain with nutpie's own warm-up, on NumPyro's compiled gradient."""
+    import nutpie
+    from nutpie.compiled_pyfunc import from_pyfunc
+
+    start, gradient, constrain = compiled_model(case.model, **split(data)[1])
+    arrays = jax.device_put(split(data)[0])
+    first = np.array(start(key, arrays))
+
+    def log_density(x: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slope = gradient(x, arrays)
+        return float(value), np.array(slope)
+
+    target = from_pyfunc(
+        first.size,
+        lambda: log_density,
+        lambda *_: lambda x: {"x": x.copy()},
+        [first.dtype],
+        [first.shape],
+        ["x"],
+        make_initial_point_fn=lambda _: first,
+    )
+    seed = int(jax.random.key_data(key)[-1])
+    trace = nutpie.sample(target, chains=1, seed=seed, progress_bar=False)
+    return {
+        "draws": constrain(trace.posterior["x"].values[0], arrays),
+        "steps": trace.sample_stats["n_steps"].values.sum(),
+        "divergences": trace.sample_stats["diverging"].values.sum(),
+    }
+
+
+@cache
+def compiled_model(
+    model: Callable[..., None], /, **constants: Any
+) -> tuple[Callable[..., Any], ...]:
+    """A start, the log density with its gradient, and the draws, on flat vectors."""
+
+    def read(arrays: Data, key: Array | None = None) -> tuple[Any, Array, Any]:
+        key = jax.random.key(0) if key is None else key
+        info = initialize_model(key, model, model_kwargs=arrays | constants)
+        return info, *ravel_pytree(info.param_info.z)
+
+    def log_density(x: Array, arrays: Data) -> Array:
+        info, _, unravel = read(arrays)
+        return -info.potential_fn(unravel(x))
+
+    def constrain(xs: Array, arrays: Data) -> dict[str, Array]:
+        info, _, unravel = read(arrays)
+        values = jax.vmap(lambda x: info.postprocess_fn(unravel(x)))(xs)
+        return {site: values[site] for site in info.param_info.z}
+
+    return (
+        jax.jit(lambda key, arrays: read(arrays, key)[1]),
+        jax.jit(jax.value_and_grad(log_density)),
+        jax.jit(constrain),
+    )
 
 
 def gradient_seconds(case: Case, key: Array, data: Data) -> float:
@@ -175,8 +225,14 @@ def run_newton_cholesky(case: Case, key: Array, data: Data) -> Outcome:
 METHODS = {
     "cvi": Method(run_cvi),
     "autocvi": Method(run_stock_svi),
-    "nuts": Method(run_nuts, pure=True),
-    "nuts_rerun": Method(rerun_nuts),
+    "nuts": Method(run_nuts, pure=True, chain=True),
+    "nuts_eager": Method(run_nuts, chain=True),
+    "nutpie": Method(
+        run_nutpie,
+        chain=True,
+        imports=("nutpie",),
+        suits=lambda case: case.group != "large",
+    ),
     "normal": Method(partial(run_adam, autoguide.AutoNormal), pure=True),
     "full_rank": Method(partial(run_adam, autoguide.AutoMultivariateNormal), pure=True),
     "laplace": Method(run_laplace, pure=True),

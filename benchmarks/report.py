@@ -18,8 +18,8 @@ WORST_SHOWN = 1e3
 NOTES = """\
 Times are in seconds, and a speed-up is the baseline's time over the method's. Cold
 is a fresh process, with compilation and draws. Compiled is a further run on new
-data of the same shapes; for the NumPyro and BlackJAX methods it is the whole run
-under one `jax.jit`, but for nuts_rerun a second `MCMC.run` with `jit_model_args`.
+data of the same shapes. The NumPyro and BlackJAX methods run whole under one
+`jax.jit`, all but nuts_eager. ESS is the worst latent's, in bulk or tails.
 Fit only leaves out its draws, where a method times them apart. The Adam methods try
 three learning rates on the clock. A time marked ~ is NUTS's known count of
 gradients times one compiled gradient. A grade gives the worst error of a mean in
@@ -90,6 +90,7 @@ def detail(record: Record) -> Record:
         "fit only": figure(
             record.get("compiled_fit") if "fit_seconds" in record else None
         ),
+        "ESS": figure(record.get("ess")),
         "steps": figure(record.get("steps")),
         "peak GB": figure(record.get("peak_gb")),
         "accuracy": accuracy(record),

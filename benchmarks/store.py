@@ -5,6 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cases import Case
+
 Record = dict[str, Any]
 
 
@@ -12,11 +14,12 @@ def record_path(options: Namespace, case: str, method: str) -> Path:
     return options.out / "runs" / f"{case}-{method}.json"
 
 
-def reference_path(options: Namespace, case: str) -> Path:
+def reference_path(options: Namespace, name: str, case: Case) -> Path:
     """The given reference if there is one, otherwise the place of a cached one."""
-    if options.references and (given := options.references / f"{case}.json").exists():
+    folder = case.references or options.references
+    if folder and (given := folder / f"{name}.json").exists():
         return given
-    return options.out / "references" / f"{case}.json"
+    return options.out / "references" / f"{name}.json"
 
 
 def read(path: Path) -> Record:

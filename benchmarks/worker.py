@@ -15,14 +15,16 @@ from jax import Array
 from benchmarks import store
 from benchmarks.cases import Case, Data, renew, split
 from benchmarks.limits import cap_memory, peak_gb
-from benchmarks.methods import Method, Outcome, gradient_seconds, rerun_nuts, run_nuts
+from benchmarks.methods import Method, Outcome, gradient_seconds, run_nuts
 from benchmarks.options import catalogue, parser
 from benchmarks.reference import long_run
 from benchmarks.store import Record
+from cvi.correct.error import chain_error
 from models.grade import grade
 
 REFERENCE = "reference"  # In place of a method's name.
 COMPILATION = "/jax/core/compile/backend_compile_duration"
+LONG = 2.0  # Seconds. A compiled run that takes longer is timed only once.
 
 Run = Callable[[Array, Data], Outcome]
 
@@ -33,12 +35,17 @@ def timed(run: Run, key: Array, data: Data) -> tuple[float, Outcome]:
     return time.perf_counter() - start, outcome
 
 
-def precompiled(run: Run, key: Array, data: Data) -> Run:
+def compiled_whole(run: Run, key: Array, data: Data) -> Run:
     """Compile a whole run as one program, with the arrays as its arguments."""
     arrays, constants = split(data)
     whole = jax.jit(lambda key, arrays: run(key, arrays | constants))
     program = whole.lower(key, arrays).compile()
     return lambda key, new: program(key, split(new)[0])
+
+
+def worst_ess(chain: dict[str, Any]) -> float:
+    """The least bulk or tail effective sample size, as a fit measures its own."""
+    return chain_error({site: np.asarray(x) for site, x in chain.items()}, 1)[0].value
 
 
 def accuracy(case: Case, reference: Record, draws: dict[str, Any]) -> Record:
@@ -62,7 +69,7 @@ def measure(
     for module in method.imports:
         importlib.import_module(module)
     data, run, key = case.load(), partial(method.run, case), jax.random.key(seed)
-    if method.run in (run_nuts, rerun_nuts) and case.nuts_gradients:
+    if method.run is run_nuts and case.nuts_gradients:
         seconds = case.nuts_gradients * gradient_seconds(case, key, data)
         yield {
             "cold": seconds,
@@ -77,22 +84,31 @@ def measure(
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: events.append(event == COMPILATION)
     )
+    start = time.perf_counter()
+    run = compiled_whole(run, key, data) if method.pure else run
     seconds, outcome = timed(run, key, data)
+    cold = time.perf_counter() - start
     draws = outcome.pop("draws", None)
-    yield {"cold": seconds, "peak_gb": peak_gb(), "compilations": sum(events)} | {
+    yield {"cold": cold, "peak_gb": peak_gb(), "compilations": sum(events)} | {
         k: np.asarray(v).item() for k, v in outcome.items()
     }
     if draws:
         yield accuracy(case, reference, draws)
+    if method.chain:
+        yield {"ess": worst_ess(draws)}
     if not repeats:
         return
+    if method.pure and seconds > LONG:  # It was compiled before that clock started.
+        yield {"compiled": seconds, "recompilations": 0}
+        return
 
-    run = precompiled(run, key, data) if method.pure else run
     events.clear()
     rows = []
     for i, key in enumerate(keys):
         seconds, outcome = timed(run, key, renew(data, i))
         rows.append((seconds, outcome.get("fit_seconds", seconds), peak_gb()))
+        if seconds > LONG:
+            break
     whole, fit, peaks = np.transpose(rows)
     yield {
         "compiled": np.median(whole),
@@ -107,7 +123,10 @@ def main() -> None:
     options = parser().parse_args(arguments)
     cap_memory(options.memory)
     cases, methods = catalogue(options)
-    case, reference = cases[case_name], store.reference_path(options, case_name)
+    case, reference = (
+        cases[case_name],
+        store.reference_path(options, case_name, cases[case_name]),
+    )
     if method_name == REFERENCE:
         store.write(reference, long_run(case.model, case.load(), case.funnels))
         return
