@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cvi.devices.either import xp
 from cvi.graph.model import Data, Values
 
 # Pytrees of arrays, whose structure each kind of block chooses.
@@ -68,6 +68,8 @@ class Block(ABC):
     patience: float = np.inf  # The steps of averaging, past which that error may grow.
     roughness: float = 0.0  # The distance that kinks may leave at an optimum.
     tells_starts_apart: bool = True  # Whether `separation` is worth its arguments.
+    hosted: bool = False  # Whether all but `measure` can run on the host.
+    idle: bool = False  # Whether `estimate` can too, since it has nothing to compute.
 
     @property
     def negligible(self) -> float:
@@ -82,13 +84,21 @@ class Block(ABC):
         """The most steps that it takes in one sweep, while far from its optimum."""
         return 1
 
-    def noise(self, key: Array, averaging: Array) -> Noise:
+    def noise(self, key: Any, averaging: Any) -> Noise:
         """Draw the random numbers that every trial within one step shares."""
         return None
 
     @abstractmethod
     def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
         """Sum the messages to this block."""
+
+    def measure(self, inputs: Inputs, q: Q, noise: Noise) -> Any:
+        """The part of `estimate` that reads the model."""
+        return self.estimate(inputs, q, noise)
+
+    def digest(self, q: Q, noise: Noise, measured: Any) -> Estimate:
+        """The rest of it."""
+        return measured
 
     def share(self, inputs: Inputs, q: Q, noise: Noise) -> Array:
         """This block's entropy, plus each factor that no later block touches.
@@ -110,7 +120,7 @@ class Block(ABC):
 
         A deterministic block may keep this default, and go without a trust region.
         """
-        return jnp.zeros(())
+        return xp.zeros(())
 
     def step_kl(self, held: Held, frame: Any, eta: Eta) -> Array:
         """Return the KL of a step to η, by a cheaper way if the block has one."""

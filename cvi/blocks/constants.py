@@ -17,6 +17,7 @@ class Constants(Block):
     factors: tuple[Factor, ...]
     name = "constants"
     guarded = False
+    hosted = True
 
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> tuple:
         return ()

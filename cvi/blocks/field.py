@@ -10,7 +10,7 @@ from jax import Array
 from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Q
 from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.joint import OUTER, Joint
-from cvi.devices.batching import select
+from cvi.devices.either import select, xp
 
 # A step of the field takes one factorisation, and one of θ takes several. A count that
 # is off by a factor e¹⁰ needs this many.
@@ -27,6 +27,7 @@ class FieldBlock(Block):
     joint: Joint
     field: Field
     name = FIELD
+    hosted = True
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -43,6 +44,10 @@ class FieldBlock(Block):
     @property
     def guarded(self) -> bool:
         return bool(self.field.likelihoods)
+
+    @property
+    def idle(self) -> bool:
+        return bool(self.joint.outer.size and not self.field.likelihoods)
 
     @property
     def tolerance(self) -> float:
@@ -87,8 +92,8 @@ class FieldBlock(Block):
         return REPEATS if costly and self.field.plain else 1
 
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
-        if self.joint.outer.size and not self.field.likelihoods:
-            return Estimate(jnp.zeros(()), jnp.zeros(()), Messages([]), jnp.zeros(()))
+        if self.idle:
+            return Estimate(xp.zeros(()), xp.zeros(()), Messages([]), xp.zeros(()))
         placed = self.joint.locate(inputs, q, self.joint.centre(q))
         refit = self.field.refit(inputs, placed.values, q[FIELD])
         if self.joint.outer.size:

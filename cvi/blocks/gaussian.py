@@ -12,13 +12,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+from jax import Array
 
 from cvi.blocks.block import Block, Estimate, Inputs, Messages, Q
 from cvi.devices.batching import batched
+from cvi.devices.either import eigh, normal, solve_lower, xp
 from cvi.graph.model import Values
 
 MAX_GROWTH = 4.0  # Of any variance, in one step; with more, hierarchies can run away.
@@ -43,15 +42,13 @@ class Gaussian(NamedTuple):
 
     @property
     def sd(self) -> Any:
-        """Of each entry; on the host or in a trace."""
-        return self.mean.__array_namespace__().linalg.norm(self.root, axis=1)
+        return xp.linalg.norm(self.root, axis=1)
 
     def entropy(self) -> Array:
         return self.log_det + self.mean.size * np.log(2 * np.pi * np.e).item() / 2
 
     def separation(self, other: "Gaussian") -> Array:
         """In the narrower one's sds, so that a spike differs from a slab around it."""
-        xp = self.mean.__array_namespace__()  # On the host or in a trace.
         a, b = self.sd, other.sd
         return xp.max(xp.hypot(self.mean - other.mean, (a - b) / 2) / xp.minimum(a, b))
 
@@ -74,7 +71,7 @@ class Whitened(NamedTuple):
 
     def moments(self) -> tuple[Array, Array]:
         """The mean and the precision, once the growth of each variance is capped."""
-        precision = jnp.maximum(1 + self.precision, 1 / MAX_GROWTH)
+        precision = xp.maximum(1 + self.precision, 1 / MAX_GROWTH)
         return self.shift / precision, precision
 
 
@@ -84,7 +81,7 @@ class GaussianBlock(Block):
     size: int
     frames: int  # Each is 2 · size draws.
     batch: int  # The draws that fit in memory at once.
-    stochastic = True
+    stochastic = hosted = True
 
     @abstractmethod
     def log_density(self, inputs: Inputs, q: Q, z: Array, others: Values) -> Array:
@@ -101,18 +98,18 @@ class GaussianBlock(Block):
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
         return Gaussian.around(scattered(self.size, rng, attempt), FIRST_SCALE)
 
-    def noise(self, key: Array, averaging: Array) -> Frames:
+    def noise(self, key: Any, averaging: Any) -> Frames:
         """Antithetic draws along random orthogonal axes.
 
         At the fixed radius √d they hit a Gaussian target in one step but are biased on
         others, so averaging takes χ radii, which make each draw standard normal.
         """
         size = self.size
-        normal = jax.random.normal(key, (self.frames, size, size))
-        axes = jnp.linalg.qr(normal)[0].mT if size > 1 else jnp.ones_like(normal)
-        radii = jnp.where(averaging, jnp.linalg.norm(normal, axis=1), size**0.5)
+        square = normal(key, (self.frames, size, size))
+        axes = xp.linalg.qr(square)[0].mT if size > 1 else xp.ones_like(square)
+        radii = xp.where(averaging, xp.linalg.norm(square, axis=1), size**0.5)
         half = (radii[..., None] * axes).reshape(-1, size)
-        return Frames(jnp.concatenate([half, -half]), key)
+        return Frames(xp.concatenate([half, -half]), key)
 
     def at_draws(self, function: Callable, q: Q, frames: Frames) -> Any:
         gaussian, (noise, key) = q[self.name], frames
@@ -121,19 +118,25 @@ class GaussianBlock(Block):
         return batched(lambda x: function(*x), (draws, others), self.batch)
 
     def estimate(self, inputs: Inputs, q: Q, noise: Frames) -> Estimate:
+        return self.digest(q, noise, self.measure(inputs, q, noise))
+
+    def measure(self, inputs: Inputs, q: Q, noise: Frames) -> tuple[Array, Array]:
+        """The log density and its gradient at each draw."""
         density = jax.value_and_grad(partial(self.log_density, inputs, q))
-        values, gradients = self.at_draws(density, q, noise)
-        gaussian, points = q[self.name], noise.points
+        return self.at_draws(density, q, noise)
+
+    def digest(self, q: Q, noise: Frames, measured: tuple[Array, Array]) -> Estimate:
+        gaussian, points, (values, gradients) = q[self.name], noise.points, measured
         residuals = gradients @ gaussian.root + points
-        finite = jnp.isfinite(values)
+        finite = xp.isfinite(values)
         # A draw without a density pushes q back towards its centre.
-        residuals = jnp.where(finite[:, None], residuals, -points)
-        worst = jnp.min(jnp.where(finite, values, jnp.inf))
-        elbo = self.elbo(gaussian, points, jnp.where(finite, values, worst - WALL))
-        curvature, basis = jnp.linalg.eigh(residuals.T @ points / len(points))
+        residuals = xp.where(finite[:, None], residuals, -points)
+        worst = xp.min(xp.where(finite, values, xp.inf))
+        elbo = self.elbo(gaussian, points, xp.where(finite, values, worst - WALL))
+        curvature, basis = eigh(residuals.T @ points / len(points))
         gradient = residuals.mean(axis=0) @ basis
         distance = gradient @ gradient / 2 + curvature @ curvature / 4
-        distance = jnp.where(finite.any(), distance, jnp.nan)
+        distance = xp.where(finite.any(), distance, xp.nan)
         messages = Messages(Whitened(gradient, -curvature), basis)
         return Estimate(elbo, elbo, messages, distance)
 
@@ -143,28 +146,28 @@ class GaussianBlock(Block):
 
     def elbo(self, gaussian: Gaussian, noise: Array, values: Array) -> Array:
         """The mean of log p − log q, which has no variance at an exact fit."""
-        excess = (jnp.sum(noise**2) / len(noise) - self.size) / 2
+        excess = (xp.sum(noise**2) / len(noise) - self.size) / 2
         return values.mean() + gaussian.entropy() + excess
 
     def natural(self, held: Gaussian) -> Whitened:
-        return Whitened(jnp.zeros_like(held.mean), jnp.zeros_like(held.mean))
+        return Whitened(xp.zeros_like(held.mean), xp.zeros_like(held.mean))
 
     def hold(self, held: Gaussian, frame: Array, eta: Whitened) -> Gaussian:
         (mean, precision), axes = eta.moments(), held.root @ frame
         return Gaussian(
             held.mean + axes @ mean,
-            (axes * lax.rsqrt(precision)) @ frame.T,
-            held.log_det - jnp.log(precision).sum() / 2,
+            (axes / xp.sqrt(precision)) @ frame.T,
+            held.log_det - xp.log(precision).sum() / 2,
         )
 
     def step_kl(self, held: Gaussian, frame: Array, eta: Whitened) -> Array:
         mean, precision = eta.moments()
-        return jnp.sum(mean**2 + 1 / precision - 1 + jnp.log(precision)) / 2
+        return xp.sum(mean**2 + 1 / precision - 1 + xp.log(precision)) / 2
 
     def kl(self, held: Gaussian, other: Gaussian) -> Array:
-        both = jnp.column_stack([held.root, held.mean - other.mean])
-        upper = jnp.linalg.qr(other.root.T, mode="r")
-        spread = jnp.sum(solve_triangular(upper, both, trans="T") ** 2)
+        both = xp.column_stack([held.root, held.mean - other.mean])
+        upper = xp.linalg.qr(other.root.T, mode="r")
+        spread = xp.sum(solve_lower(upper.T, both) ** 2)
         return (spread - self.size) / 2 + other.log_det - held.log_det
 
     def separation(self, held: Gaussian, other: Gaussian) -> float:

@@ -54,6 +54,10 @@ class OuterBlock(GaussianBlock):
         return self.joint.dense.names
 
     @property
+    def hosted(self) -> bool:
+        return not self.joint.members
+
+    @property
     def given(self) -> tuple[str, ...]:
         """An effect is standardised by its parents, whichever block holds them."""
         return tuple(block.name for block in self.joint.members)

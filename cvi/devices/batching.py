@@ -1,11 +1,10 @@
-"""Map over many inputs in bounded memory, and choose between pytrees."""
+"""Map over many inputs in bounded memory."""
 
 import math
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from cvi.devices.arrays import Tree
@@ -50,8 +49,3 @@ def lapack_work(jaxpr: Jaxpr) -> int:
             ]
             found.append(max(map(math.prod, shapes)) * shapes[0][-1])
     return max(found)
-
-
-def select(condition: Array, a: Tree, b: Tree) -> Tree:
-    """`jnp.where` for two pytrees of one structure."""
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

@@ -11,32 +11,27 @@ from jax.stages import Wrapped
 
 from cvi.devices.arrays import Tree
 
-CHEAP = 1e5  # The work in one density below which optimising its code does not pay.
-UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
+CHEAP = 2e4  # The work in one density below which optimising its code does not pay.
+# These two passes simplify loops again and again, for a third of the compile time.
+QUICK: dict[str, Any] = {
+    "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
+    "xla_llvm_disable_expensive_passes": True,
+}
 if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the time.
-    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+    QUICK["xla_cpu_use_fusion_emitters"] = False
 
 Ahead = Callable[[], list[tuple[Any, tuple]]]  # Lists calls for `precompile`.
 
 
 def jit(function: Callable[..., Tree], work: float = CHEAP, **options: Any) -> Wrapped:
     """LLVM's level 1 runs as fast as the default and compiles in half the time."""
-    settings = UNOPTIMISED if work < CHEAP else {"xla_backend_optimization_level": 1}
+    settings = QUICK | {"xla_backend_optimization_level": int(work >= CHEAP)}
     return jax.jit(function, compiler_options=settings, **options)
 
 
 def jit_for_few_calls(function: Callable[..., Tree], work: float) -> Wrapped:
     """For a program that runs a few times in a fit, rather than hundreds."""
     return jit(function, work / 100)
-
-
-def jit_for_small_arrays(function: Callable[..., Tree], work: float) -> Wrapped:
-    """There the older emitters run as fast at level 2, and compile twice as fast."""
-    if work < CHEAP or "xla_cpu_use_fusion_emitters" not in UNOPTIMISED:
-        return jit(function, work)
-    settings = UNOPTIMISED | {"xla_backend_optimization_level": 2}
-    settings["xla_llvm_disable_expensive_passes"] = True
-    return jax.jit(function, compiler_options=settings)
 
 
 def precompile(calls: Iterable[tuple[Any, tuple]]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-import jax.numpy as jnp
 from jax import Array
 
 from cvi.blocks.block import Block, Q
+from cvi.devices.either import xp
 from cvi.engine.policies import (
     Control,
     Noiseless,
@@ -89,9 +89,9 @@ class Controller:
         controls = {}
         for name, policy in self.named.items():
             own = [moves[block.name] for block in policy.blocks]
-            distance = jnp.stack([x.distance for x in own]).sum()
-            remaining = jnp.stack([x.remaining for x in own]).sum()
-            limited = jnp.stack([x.limited for x in own]).any()
+            distance = xp.array([x.distance for x in own]).sum()
+            remaining = xp.array([x.remaining for x in own]).sum()
+            limited = xp.array([x.limited for x in own]).any()
             signal = Signal(distance, remaining, limited, share)
             controls[name] = policy.advance(state.controls[name], q, signal)
         return State(q, {name: x.radius for name, x in moves.items()}, controls)
@@ -99,6 +99,6 @@ class Controller:
 
 def stop_signals(state: State) -> tuple[Array, Array]:
     """Whether every block is near its optimum, and whether each has converged."""
-    settled = jnp.stack([x.settled >= 1 for x in state.controls.values()])
-    averaged = jnp.stack([x.count > 4 for x in state.controls.values()])
-    return jnp.all(settled | averaged), settled.all()
+    settled = xp.array([x.settled >= 1 for x in state.controls.values()])
+    averaged = xp.array([x.count > 4 for x in state.controls.values()])
+    return xp.all(settled | averaged), settled.all()

@@ -14,7 +14,7 @@ from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.pooled import PooledBlock
 from cvi.blocks.topics import start_topics
-from cvi.devices.compile import jit, jit_for_small_arrays
+from cvi.devices.compile import jit
 from cvi.engine.climb import Climb
 from cvi.engine.control import State
 from cvi.engine.policies import OverBatches
@@ -67,9 +67,7 @@ class Passes:
         return Engine.on_batches(self.batched, self.batched.plate.steps, LEAST_MEMORY)
 
     def compile(self, function: Callable) -> Wrapped:
-        """A topic model takes few passes, so compiling them is most of its time."""
-        compile = jit_for_small_arrays if self.whole.rough else jit
-        return compile(function, self.whole.work)
+        return jit(function, self.whole.work)
 
     @cached_property
     def one_pass(self) -> Pass:

@@ -5,6 +5,7 @@ With noise, steps first approach the optimum and then average, which removes it.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from cvi.blocks.block import Block, Q
-from cvi.devices.batching import select
+from cvi.devices.either import either, select, xp
 from cvi.engine.update import Limits
 
 PROGRESS = 0.7  # A distance must fall to this share of its best, or the step stalled.
@@ -53,7 +54,7 @@ def approach(control: Control, signal: Signal) -> tuple[Array, Control]:
     """Count a stall if a step, though not held back, is no shorter than the best."""
     shorter = (signal.distance < PROGRESS * control.best) | (control.best == 0)
     progress = signal.limited | shorter
-    best = jnp.where(progress, signal.distance, control.best)
+    best = select(progress, signal.distance, control.best)
     return progress, control._replace(stalls=control.stalls + ~progress, best=best)
 
 
@@ -78,15 +79,14 @@ class Policy(ABC):
 
     def kl(self, q: Q, other: Q) -> Array:
         parts = (block.kl(q[block.name], other[block.name]) for block in self.blocks)
-        return jnp.asarray(sum(parts), float)
+        return xp.asarray(sum(parts), float)
 
 
 class Noiseless(Policy):
     """Full steps, until the Fisher norm of one is small."""
 
     def advance(self, control: Control, q: Q, signal: Signal) -> Control:
-        settled = jnp.where(signal.remaining < self.tolerance, 1.0, 0.0)
-        return control._replace(settled=settled)
+        return control._replace(settled=zero() + (signal.remaining < self.tolerance))
 
 
 class Window(NamedTuple):
@@ -104,35 +104,41 @@ class OverDraws(Policy):
         return super().begin(q)._replace(average=Window(self.own(q), zero()))
 
     def limits(self, control: Control, most: Limits, share: Array | float) -> Limits:
-        rate = jnp.minimum(2 / (2 + control.count), most.rate)
+        rate = xp.minimum(2 / (2 + control.count), most.rate)
         return Limits(rate, most.radius, control.count > 0)
 
     def advance(self, control: Control, q: Q, signal: Signal) -> Control:
+        ways = (partial(x, control, q, signal) for x in (self.arrive, self.average))
+        return either(control.count == 0, *ways)
+
+    def arrive(self, control: Control, q: Q, signal: Signal) -> Control:
         progress, after = approach(control, signal)
-        stalls = jnp.where(progress, 0.0, after.stalls)
+        stalls = after.stalls * ~progress
         arrived = (stalls >= STALLS) | (signal.distance < self.tolerance)
-        after = after._replace(
-            count=jnp.where(arrived, 1.0, 0.0),
+        return after._replace(
+            count=zero() + arrived,
             stalls=stalls,
             average=control.average._replace(anchor=self.own(q)),
         )
-        return select(control.count == 0, after, self.average(control, q, signal))
 
     def average(self, control: Control, q: Q, signal: Signal) -> Control:
-        """Judge each window by how far it moved η, and start over if that is drift."""
         (anchor, power), count = control.average, control.count + 1
-        power += (2 / (2 + control.count)) ** 2 * signal.distance
-        moved, none = self.kl(q, anchor), jnp.zeros_like(count)
+        power = power + (2 / (2 + control.count)) ** 2 * signal.distance
+        going = control._replace(count=count, average=Window(anchor, power))
+        whole = count.astype(xp.int32)
+        ends = (whole >= self.window) & (whole & (whole - 1) == 0)
+        return either(ends, lambda: self.close(going, q), lambda: going)
+
+    def close(self, control: Control, q: Q) -> Control:
+        """Judge a window by how far it moved η, and start over if that is drift."""
+        (anchor, power), count = control.average, control.count
+        moved, none = self.kl(q, anchor), xp.zeros_like(count)
         drifting = (moved > DRIFT * power) & (moved > 2 * self.tolerance)
         patience = min(block.patience for block in self.blocks)
-        allowed = self.tolerance * jnp.maximum(count / patience, 1)
+        allowed = self.tolerance * xp.maximum(count / patience, 1)
         precise = (power < allowed) & (moved < 2 * allowed)
-        kept = jnp.where(drifting, 0.0, count)
-        closed = Control(kept, none, none, none + precise, Window(self.own(q), none))
-        whole = count.astype(jnp.int32)
-        ends = (whole >= self.window) & (whole & (whole - 1) == 0)
-        going = control._replace(count=count, average=Window(anchor, power))
-        return select(ends, closed, going)
+        kept = count * ~drifting
+        return Control(kept, none, none, none + precise, Window(self.own(q), none))
 
 
 class Memory(NamedTuple):

@@ -1,9 +1,8 @@
 """Climb from several starts through one compiled step, and keep the best."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import jax
 import numpy as np
 
 from cvi.blocks.block import Block, Inputs, Q
@@ -12,6 +11,7 @@ from cvi.blocks.topics import start_topics
 from cvi.devices.sharded import fetch
 from cvi.engine.climb import PATIENCE, Climb
 from cvi.engine.control import State
+from cvi.engine.host import HostPass
 from cvi.engine.step import Engine, Info, Pass
 
 CLEARLY_WORSE = 10.0  # Nats behind the best start: a 22,000th of its mass.
@@ -39,6 +39,10 @@ class Search:
     # Whether a start approaches on one set of draws. Each step then begins at the
     # points that the last one tried, which halves the work if those are remembered.
     keeps_draws: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.one_pass, HostPass):
+            self.one_pass = replace(self.one_pass)
 
     @property
     def best(self) -> Climb:
@@ -174,6 +178,8 @@ class Search:
 
     def first_calls(self, q: Q) -> list[tuple[Callable, tuple]]:
         """Its programs, with arguments for which to compile them ahead."""
+        if isinstance(self.one_pass, HostPass):
+            return self.one_pass.calls(self.inputs, q)
         return [(self.one_pass, self.arguments(self.begin(q)))]
 
     def advance(self, climb: Climb) -> Info:
@@ -184,7 +190,7 @@ class Search:
 
         def take(state: State) -> tuple[State, Info]:
             state, info = self.one_pass(inputs, state, bits, step_size)
-            return state, jax.device_get(info)
+            return state, Info(*map(np.asarray, info))
 
         climb.state, info = climb.momentum.advance(self.engine, take, climb.state)
         climb.record(info)

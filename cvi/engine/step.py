@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from cvi.blocks.block import Block, Inputs, Q
 from cvi.blocks.family import FamilyBlock
-from cvi.devices.compile import jit
+from cvi.devices.either import keys_of, on_host, xp
 from cvi.engine.control import Controller, State, stop_signals
 from cvi.engine.sweep import settle, sweep
 from cvi.graph.read.batches import Plate, on_rows
@@ -111,8 +111,8 @@ class Engine:
         q = {name: q[name] for name in state.q}
         state = self.controller.advance(state, q, moves, batch.share)
         shares = [x.share() for x in moves.values()] + [self.scale * x for x in local]
-        rate = jnp.stack([x.rate for x in moves.values()]).min()
-        return state, Info(jnp.stack(shares), rate, *stop_signals(state))
+        rate = xp.array([x.rate for x in moves.values()]).min()
+        return state, Info(xp.array(shares), rate, *stop_signals(state))
 
     def one_pass(
         self, inputs: Inputs, state: State, bits: Array, step_size: float
@@ -123,17 +123,14 @@ class Engine:
             share = self.batch(inputs, state).share
             given = self.fit_locals(inputs, state)
             state, info = self.step(inputs, state, given, keys, step_size)
-            # A weakly typed result would compile the pass again when it is passed back.
-            state = jax.tree.map(lambda x: x.astype(x.dtype), state)
+            if not on_host():  # A weakly typed result would compile the pass again.
+                state = jax.tree.map(lambda x: x.astype(x.dtype), state)
             return state, info._replace(shares=share * info.shares)
 
-        keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
+        keys = keys_of(bits)
         if not (plate := self.plate):
             return step(state, keys)
         keys = jax.vmap(lambda key: jax.random.split(key, plate.steps), 0, 1)(keys)
         state, infos = lax.scan(step, state, keys)
         last = jax.tree.map(lambda x: x[-1], infos)
         return state, last._replace(shares=infos.shares.sum(axis=0))
-
-    def compile(self, work: float) -> Pass:
-        return jit(self.one_pass, work)

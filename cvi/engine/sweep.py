@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from cvi.blocks.block import Block, Inputs, Q
 from cvi.blocks.family import FamilyBlock
+from cvi.devices.either import xp
 from cvi.engine.update import Limits, Move, move
 
 LOCALS = "locals"  # The entry of the layout that holds the local blocks' starts.
@@ -29,7 +30,7 @@ def sweep(
     q, moves = dict(q), {}
     for index, block in enumerate(blocks):
         own = limits.get(block.name, Limits())
-        averaging = jnp.asarray(own.averaging)
+        averaging = xp.asarray(own.averaging)
         noise = None if keys is None else block.noise(keys[index], averaging)
         moves[block.name] = move(block, inputs, q, noise, own)
         q[block.name] = moves[block.name].held

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from cvi.blocks.block import Block, Estimate, Eta, Held, Inputs, Messages, Noise, Q
-from cvi.devices.batching import select
+from cvi.devices.either import blank, either, select, traced_once, while_loop, xp
 
 MAX_TRIALS = 12  # By then the rate has been cut ten million times.
 # An untested step leaves a stale share of the ELBO, off by the root of its distance.
@@ -19,7 +18,7 @@ def update(eta: Eta, messages: Messages, rate: Array | float) -> Eta:
     """η ← (1 − ρ) η + ρ Σ messages, which is natural-gradient ascent on the ELBO."""
 
     def blend(eta: Array, total: Array) -> Array:
-        rho = jnp.minimum(rate, messages.reach).astype(eta.dtype)
+        rho = xp.minimum(rate, messages.reach).astype(eta.dtype)
         return (1 - rho) * eta + rho * total
 
     return jax.tree.map(blend, eta, messages.total)
@@ -54,9 +53,9 @@ def move(block: Block, inputs: Inputs, q: Q, noise: Noise, limits: Limits) -> Mo
         return block.estimate(inputs, {**q, block.name: held}, noise)
 
     if block.guarded and (most := block.repeats(inputs)) > 1:
-        return persist(block, jax.jit(estimate), start, limits, most)
+        return persist(block, traced_once(estimate), start, limits, most)
     if block.guarded:
-        return backtrack(block, jax.jit(estimate), start, limits)
+        return backtrack(block, traced_once(estimate), start, limits)
     _, _, messages, distance = estimate(start)
     eta = update(block.natural(start), messages, limits.rate)
     held = block.hold(start, messages.frame, eta)
@@ -64,8 +63,8 @@ def move(block: Block, inputs: Inputs, q: Q, noise: Noise, limits: Limits) -> Mo
     def share() -> Array:
         return block.share(inputs, {**q, block.name: held}, noise)
 
-    rate, radius = jnp.asarray(limits.rate), jnp.ones(())
-    return Move(held, rate, radius, jnp.array(False), distance, distance, share)
+    rate, radius = xp.asarray(limits.rate), xp.ones(())
+    return Move(held, rate, radius, xp.array(False), distance, distance, share)
 
 
 def persist(
@@ -77,19 +76,18 @@ def persist(
 ) -> Move:
     """Take up to `most` steps, for as long as the block is far from its optimum."""
 
-    def step(held: Held) -> tuple:
+    def step(held: Held) -> Move:
         found = backtrack(block, estimate, held, limits._replace(untested=UNTESTED))
-        return *found[:-1], found.share()
+        return found._replace(share=found.share())
 
-    def is_far(carry: tuple) -> Array:
-        count, last = carry[0], Move(*carry[1])
+    def again(carry: tuple) -> tuple:
+        last = step(carry[2])
         far = (last.remaining > block.roughness) & (last.rate > 0) & (limits.rate >= 1)
-        return (count == 0) | (far & (count < most))
+        return carry[0] + 1, far & (carry[0] + 1 < most), last.held, last
 
-    _, *blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, start))
-    first = jnp.array(0), (start, *blank)
-    _, last = lax.while_loop(is_far, lambda x: (x[0] + 1, step(x[1][0])), first)
-    return Move(*last)._replace(share=lambda: last[-1])
+    first = xp.array(0), xp.array(True), start, blank(step, start)
+    last = while_loop(lambda carry: carry[1], again, first)[3]
+    return last._replace(share=lambda: last.share)
 
 
 class Trial(NamedTuple):
@@ -111,18 +109,12 @@ def backtrack(
 
     One loop makes every trial, so that a program holds the model only once.
     """
+    none, yes = xp.zeros(()), xp.array(True)
 
-    none = jnp.zeros(())
-
-    def attempt(t: Trial) -> Trial:
-        first, there = t.count == 0, estimate(t.held)
-        here = select(first, there, t.here)
-        rounding = 50 * jnp.finfo(here.objective.dtype).eps * jnp.abs(here.objective)
-        accepted = ~first & jnp.isfinite(there.distance)
-        accepted &= there.objective >= here.objective - rounding
-        failed = ~jnp.isfinite(here.distance) | (~accepted & (t.count >= MAX_TRIALS))
-        shorter = t.rate * jnp.where(first, 1.0, jnp.where(t.count == 1, 0.5, 0.2))
-        radius = jnp.where(first, limits.radius, t.kl / 2)
+    def following(t: Trial, here: Estimate, there: Estimate) -> Trial:
+        first = t.count == 0
+        shorter = t.rate * select(first, 1.0, select(t.count == 1, 0.5, 0.2))
+        radius = select(first, limits.radius, t.kl / 2)
         rate, kl = fit_inside(block, start, here.messages, shorter, radius)
         # An averaging step is short, and a test on its own draws would bias it.
         # Nor is there any need to test a negligible step.
@@ -130,29 +122,38 @@ def backtrack(
         done = first & (limits.averaging | negligible)
         eta = update(block.natural(start), here.messages, rate)
         held = block.hold(start, here.messages.frame, eta)
-        result = Trial(t.count + 1, held, rate, kl, here, there, done)
-        stay = t._replace(count=t.count + 1, here=here, done=jnp.array(True))
-        result = select(accepted, stay._replace(there=there), result)
-        return select(
-            failed, stay._replace(held=start, rate=none, kl=none, there=here), result
+        return Trial(t.count + 1, held, rate, kl, here, there, done)
+
+    def attempt(t: Trial) -> Trial:
+        there = estimate(t.held)
+        here = select(t.count == 0, there, t.here)
+        rounding = 50 * xp.finfo(here.objective.dtype).eps * xp.abs(here.objective)
+        accepted = (t.count > 0) & xp.isfinite(there.distance)
+        accepted &= there.objective >= here.objective - rounding
+        failed = ~xp.isfinite(here.distance) | (~accepted & (t.count >= MAX_TRIALS))
+        ended = t._replace(count=t.count + 1, here=here, there=there, done=yes)
+        back = ended._replace(held=start, rate=none, kl=none, there=here)
+        return either(
+            accepted | failed,
+            lambda: select(failed, back, ended),
+            lambda: following(t, here, there),
         )
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(estimate, start))
-    rate = jnp.asarray(limits.rate, float)
-    first = Trial(jnp.array(0), start, rate, none, blank, blank, jnp.array(False))
-    return conclusion(block, lax.while_loop(lambda t: ~t.done, attempt, first), limits)
+    unknown, rate = blank(estimate, start), xp.asarray(limits.rate, float)
+    first = Trial(xp.array(0), start, rate, none, unknown, unknown, ~yes)
+    return conclusion(block, while_loop(lambda t: ~t.done, attempt, first), limits)
 
 
 def conclusion(block: Block, t: Trial, limits: Limits) -> Move:
     """The trust region grows eightfold past a step that needed no backtracking."""
-    radius = jnp.maximum(jnp.where(t.count > 2, 2, 8) * t.kl, 1.0)
+    radius = xp.maximum(xp.where(t.count > 2, 2, 8) * t.kl, 1.0)
     limited = (t.count <= 2) & (t.rate < limits.rate) & (t.kl > limits.radius / 8)
     remaining = t.here.distance
     if not block.stochastic:
         # At a kink the gradient never vanishes, but the steps that the ELBO accepts do.
         cornered = (t.count > 3) & (t.there.distance < block.roughness)
-        remaining = t.there.distance * jnp.where(cornered, t.rate**2, 1.0)
-    share = jnp.where(jnp.isfinite(remaining), t.there.share, jnp.nan)
+        remaining = t.there.distance * xp.where(cornered, t.rate**2, 1.0)
+    share = xp.where(xp.isfinite(remaining), t.there.share, xp.nan)
     return Move(
         t.held, t.rate, radius, limited, t.here.distance, remaining, lambda: share
     )
@@ -170,4 +171,4 @@ def fit_inside(
     def outside(carry: tuple[Array, Array]) -> Array:
         return ~(carry[1] <= radius) & (carry[0] > 1e-30)
 
-    return lax.while_loop(outside, halve, (2 * rate, jnp.full_like(rate, jnp.nan)))
+    return while_loop(outside, halve, (2 * rate, xp.full_like(rate, xp.nan)))

@@ -28,7 +28,7 @@ from cvi.correct.joint.maps import Maps
 from cvi.correct.joint.view import MAX_BATCH, View
 from cvi.correct.joint.whole import first_calls
 from cvi.correct.verdict import Course, Modes
-from cvi.devices.compile import CHEAP, jit, jit_for_small_arrays, precompile
+from cvi.devices.compile import CHEAP, jit, precompile
 from cvi.devices.threads import on_threads
 from cvi.engine.abreast import Abreast, PartSearch, stack, strides, take
 from cvi.engine.step import Engine
@@ -75,14 +75,12 @@ def program_of(_: Model, parts: Parts) -> Program:
     """Its code is worth optimising if that of all parts together would be."""
 
     def compile(function: Callable, work: float) -> Callable:
-        if work == np.inf:  # The chains.
-            return jit_for_small_arrays(function, work)
         return jit(function, work * parts.count if work >= plan.joint.cost.work else 0)
 
     plan, engine = parts.plan, Engine.on_all_rows(parts.plan.blocks)
     # A compiled identity places small arrays many times faster than `device_put`.
     maps = Maps(plan.joint, compile, jit(lambda tree: tree, 0))
-    program = jit_for_small_arrays(partial(strides, engine), plan.work * parts.count)
+    program = jit(partial(strides, engine), plan.work * parts.count)
     return Program(plan, engine, program, maps)
 
 

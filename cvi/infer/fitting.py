@@ -14,7 +14,7 @@ from cvi.blocks.relabel import mixture_labels
 from cvi.blocks.starts import AT_RANDOM
 from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import first_calls
-from cvi.devices.compile import CHEAP, precompile
+from cvi.devices.compile import precompile
 from cvi.engine.mixtures import challenge
 from cvi.engine.passes import BatchSearch
 from cvi.engine.recentre import recentre
@@ -32,7 +32,8 @@ from cvi.infer.seams import find_turns
 from cvi.infer.settings import Settings
 from cvi.plan.choose import Plan
 
-COSTLY = 3e6  # The work in one density above which a start takes seconds.
+# The work in one density below which a start is free, and above which it takes seconds.
+FREE, COSTLY = 1e5, 3e6
 # Where no scan of θ would find a higher optimum, starts do all the looking. Sixteen
 # miss one that draws a quarter of them once in a hundred fits.
 BLIND_ROUNDS = 4
@@ -68,7 +69,7 @@ def count_starts(plan: Plan, asked: int | None, hosted: float = 0) -> tuple[int,
     if plan.spectral:
         return 1, 1
     few, work = plan.tame or plan.factorised, plan.work + hosted
-    starts = 6 if work < CHEAP else 4 if work < COSTLY * (1 if few else 5) else 2
+    starts = 6 if work < FREE else 4 if work < COSTLY * (1 if few else 5) else 2
     # Mean field is seldom trusted, so many starts would not change its verdict.
     return starts, starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.optim import Adam
 
-from cvi.devices.batching import select
+from cvi.devices.either import select
 from cvi.devices.raveled import Raveled
 from cvi.engine.control import State
 

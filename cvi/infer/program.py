@@ -13,8 +13,9 @@ from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.params import ParamBlock
 from cvi.correct.joint.maps import FEW, Maps
-from cvi.devices.compile import jit_for_few_calls, jit_for_small_arrays
+from cvi.devices.compile import jit_for_few_calls
 from cvi.devices.sharded import is_sharded
+from cvi.engine.host import compile_pass
 from cvi.engine.spread import SpreadPass, spread_jit
 from cvi.engine.step import Engine, Pass
 from cvi.engine.sweep import sweep
@@ -73,7 +74,7 @@ def program_for(model: Model, choices: Choices) -> Program:
     engine = Engine.on_all_rows([*params, *plan.blocks])
     seldom = plan.joint.field and plan.joint.plain and not plan.factorised
     work = max(plan.work, plan.joint.work) * (SELDOM if seldom else 1)
-    return Program(plan, engine, engine.compile(work), Maps(plan.joint))
+    return Program(plan, engine, compile_pass(engine, work), Maps(plan.joint))
 
 
 @per_model
@@ -93,14 +94,16 @@ def beside_host(model: Model, program: Program) -> Program:
     work = FEW * (program.maps.work + joint.quadrature) * (1 + joint.outer.size) / 2
     maps = replace(program.maps, probing=work)
     engine = replace(program.engine, controller=program.engine.controller.frugal())
-    return replace(program, engine=engine, one_pass=engine.compile(work), maps=maps)
+    return replace(
+        program, engine=engine, one_pass=compile_pass(engine, work), maps=maps
+    )
 
 
 @per_model
 def near_optimum(model: Model, program: Program) -> Program:
     """For starts that are placed near an optimum, whose steps are few but costly."""
     engine = replace(program.engine, controller=program.engine.controller.frugal())
-    one_pass = jit_for_small_arrays(engine.one_pass, program.plan.work)
+    one_pass = compile_pass(engine, program.plan.work)
     return replace(program, engine=engine, one_pass=one_pass)
 
 

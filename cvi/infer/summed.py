@@ -17,7 +17,7 @@ from cvi.correct.parts import any_members
 from cvi.correct.spikes import of_spikes
 from cvi.correct.verdict import Diagnostics, Finding, amended, of_reading
 from cvi.devices.batching import batch_size, batched
-from cvi.devices.compile import jit_for_small_arrays
+from cvi.devices.compile import jit
 from cvi.devices.threads import on_threads
 from cvi.graph.analyse.cost import cost
 from cvi.graph.check.audit import Audit
@@ -130,7 +130,7 @@ def draw_program(model: Model, summed: Summed) -> tuple[Wrapped, int]:
 
         return batched(one, (theta, uniforms), batch_size(width))
 
-    return jit_for_small_arrays(draw, work), count
+    return jit(draw, work), count
 
 
 def label_calls(summed: Summed, audit: Audit) -> list[tuple[Wrapped, tuple]]:

@@ -31,7 +31,7 @@ from cvi.correct.joint.transport import (
 from cvi.correct.walk import Passage, Walk, transitions
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size, batched
-from cvi.devices.compile import jit, jit_for_small_arrays
+from cvi.devices.compile import jit
 from cvi.devices.sharded import is_sharded
 from cvi.graph.analyse.cost import cost, is_bounded
 from cvi.graph.analyse.hoist import hoist
@@ -181,7 +181,7 @@ class Maps:
         def density(inputs: Inputs, q: Q, theta: Array) -> Array:
             return self.joint.search_density(inputs, q, self.joint.point(theta, {}))
 
-        return jit_for_small_arrays(jax.value_and_grad(density, 2), self.work)
+        return jit(jax.value_and_grad(density, 2), self.work)
 
     @cached_property
     def position(self) -> Wrapped:

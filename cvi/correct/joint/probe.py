@@ -17,7 +17,7 @@ from cvi.blocks.conditional import FIELD, Field, Refit
 from cvi.blocks.joint import Joint
 from cvi.correct.joint.transport import in_cell
 from cvi.devices.arrays import AnyArray
-from cvi.devices.batching import select
+from cvi.devices.either import select
 from cvi.engine.update import update
 from cvi.graph.model import Values
 from cvi.linalg import PrecisionFactor, Rows

@@ -1,0 +1,80 @@
+"""Step on the host, where the only programs are those that read the model."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from cvi.blocks.block import Block, Estimate, Inputs, Noise, Q
+from cvi.devices.arrays import Tree
+from cvi.devices.compile import jit
+from cvi.engine.control import State
+from cvi.engine.step import Engine, Info, Pass
+
+
+@dataclass(eq=False)
+class Hosted:
+    """A block whose `measure` is compiled, and which remembers its last estimate.
+
+    So a step of a lone block begins with the estimate that tested the step before it.
+    """
+
+    block: Block
+    program: Callable[..., Tree]
+    last: tuple[list[Any], Estimate] | None = None  # With the arrays that it read.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.block, name)
+
+    def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
+        read = [inputs, *jax.tree.leaves((q, noise))]
+        if not (self.last and all(map(operator.is_, read, self.last[0]))):
+            measured = jax.tree.map(np.asarray, self.program(inputs, q, noise))
+            self.last = read, self.block.digest(q, noise, measured)
+        return self.last[1]
+
+    def share(self, inputs: Inputs, q: Q, noise: Noise) -> Any:
+        return self.estimate(inputs, q, noise).share
+
+
+@dataclass(frozen=True)
+class HostPass:
+    """A pass, with a program for each block that reads the model.
+
+    It remembers its last inputs, so each fit takes a copy, by `dataclasses.replace`.
+    """
+
+    engine: Engine
+    programs: Mapping[str, Any]
+
+    @cached_property
+    def hosted(self) -> Engine:
+        blocks = (
+            x if x.idle else cast(Block, Hosted(x, self.programs[x.name]))
+            for x in self.engine.blocks
+        )
+        return replace(self.engine, blocks=tuple(blocks))
+
+    @np.errstate(all="ignore")
+    def __call__(self, *arguments: Any) -> tuple[State, Info]:
+        return self.hosted.one_pass(*arguments)
+
+    def calls(self, inputs: Inputs, q: Q) -> list[tuple[Any, tuple]]:
+        """The programs, slowest first, with arguments for which to compile them."""
+        blocks = (x for x in reversed(self.engine.blocks) if not x.idle)
+        key = np.zeros(2, np.uint32)
+        return [
+            (self.programs[x.name], (inputs, q, x.noise(key, False))) for x in blocks
+        ]
+
+
+def compile_pass(engine: Engine, work: float) -> Pass:
+    """Compile as little of it as its blocks allow."""
+    if engine.plate or not all(block.hosted for block in engine.blocks):
+        return jit(engine.one_pass, work)
+    busy = (block for block in engine.blocks if not block.idle)
+    return HostPass(engine, {block.name: jit(block.measure, work) for block in busy})
