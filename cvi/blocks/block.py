@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -98,7 +99,7 @@ class Block(ABC):
 
     def digest(self, q: Q, noise: Noise, measured: Any) -> Estimate:
         """The rest of it."""
-        return measured
+        return jax.tree.map(xp.asarray, measured)
 
     def share(self, inputs: Inputs, q: Q, noise: Noise) -> Array:
         """This block's entropy, plus each factor that no later block touches.
@@ -106,6 +107,10 @@ class Block(ABC):
         The shares, each taken after its block's update, sum to the ELBO.
         """
         return self.estimate(inputs, q, noise).share
+
+    def is_held_back(self, messages: Messages) -> Any:
+        """Whether the block's own bounds let even a full step go only part way."""
+        return False
 
     def natural(self, held: Held) -> Eta:
         """η, in the coordinates of the messages."""

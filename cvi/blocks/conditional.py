@@ -204,6 +204,19 @@ class Field:
             mean += solve(sum_of([a.pull(t.slope(a(mean))) for a, t in pairs]))
         return Conditional(mean, precision, predictors, scaled)
 
+    def restored(
+        self,
+        data: Data,
+        values: Values,
+        pseudo: Sequence[Pseudo],
+        mean: Array,
+        precision: linalg.PrecisionFactor,
+    ) -> Conditional:
+        """What `condition` gave, from its costly parts."""
+        predictors = self.affine_maps(data, values)[len(self.gaussian) :]
+        scaled = list(map(Pseudo.scaled, pseudo, self.gains(data, values)))
+        return Conditional(mean, precision, predictors, scaled)
+
     def gains(self, data: Data, values: Values) -> list[Array | None]:
         return [x.gain(data, values) for x in self.likelihoods]
 

@@ -1,6 +1,8 @@
 """The block of the field, which holds its pseudo-observations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,9 @@ from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Q
 from cvi.blocks.conditional import FIELD, Field
 from cvi.blocks.joint import OUTER, Joint
 from cvi.devices.either import select, xp
+from cvi.graph.model import Values
+from cvi.linalg import PrecisionFactor
+from cvi.messages.quadrature import Marginals, Pseudo
 
 # A step of the field takes one factorisation, and one of θ takes several. A count that
 # is off by a factor e¹⁰ needs this many.
@@ -18,6 +23,15 @@ REPEATS = 10
 FAINT = 1e-3  # The precision of pseudo-observations that leave q near the prior.
 RETREAT = 0.25  # What is kept of them where they make q improper.
 BOUNDLESS = 1e30  # The distance from there to the optimum.
+
+
+class Measured(NamedTuple):
+    """An estimate, with the q(x | θ) that it was made at."""
+
+    estimate: Estimate
+    mean: Array
+    precision: PrecisionFactor
+    marginals: Sequence[Marginals]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,20 +108,30 @@ class FieldBlock(Block):
     def estimate(self, inputs: Inputs, q: Q, noise: None) -> Estimate:
         if self.idle:
             return Estimate(xp.zeros(()), xp.zeros(()), Messages([]), xp.zeros(()))
+        return self.measure(inputs, q, noise).estimate
+
+    def measure(self, inputs: Inputs, q: Q, noise: None) -> Measured:
         placed = self.joint.locate(inputs, q, self.joint.centre(q))
-        refit = self.field.refit(inputs, placed.values, q[FIELD])
+        return self.at(inputs, placed.values, q[FIELD])
+
+    def digest(self, q: Q, noise: None, measured: Measured) -> Estimate:
+        return super().digest(q, noise, measured.estimate)
+
+    def at(self, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo]) -> Measured:
+        """Measure the field at these values of θ."""
+        refit = self.field.refit(inputs, values, pseudo)
         if self.joint.outer.size:
             pairs = zip(refit.excess, self.field.likelihoods, strict=True)
             share = sum((e for e, x in pairs if not x.parametric), jnp.zeros(()))
         else:
             share = refit.bound
         found = Estimate(refit.bound, share, Messages(refit.targets), refit.distance)
-        if self.field.plain or not self.joint.outer.size:
-            return found
-        # A step of θ can leave q improper. Weaker pseudo-observations mend that.
-        weaker = Messages([t.scaled(RETREAT) for t in q[FIELD]])
-        retreat = Estimate(jnp.array(-jnp.inf), share, weaker, jnp.array(BOUNDLESS))
-        return select(jnp.isnan(refit.conditional.log_peak()), retreat, found)
+        if self.joint.outer.size and not self.field.plain:
+            # A step of θ can leave q improper. Weaker pseudo-observations mend that.
+            weaker = Messages([t.scaled(RETREAT) for t in pseudo])
+            retreat = Estimate(jnp.array(-jnp.inf), share, weaker, jnp.array(BOUNDLESS))
+            found = select(jnp.isnan(refit.conditional.log_peak()), retreat, found)
+        return Measured(found, *refit.conditional[:2], refit.marginals)
 
     def sample(self, inputs: Inputs, q: Q, key: Array, earlier: Draw) -> Draw:
         known = {**q.get(PARAMS, {}), **earlier.values}

@@ -126,7 +126,8 @@ class GaussianBlock(Block):
         return self.at_draws(density, q, noise)
 
     def digest(self, q: Q, noise: Frames, measured: tuple[Array, Array]) -> Estimate:
-        gaussian, points, (values, gradients) = q[self.name], noise.points, measured
+        gaussian, points = q[self.name], noise.points
+        values, gradients = map(xp.asarray, measured)
         residuals = gradients @ gaussian.root + points
         finite = xp.isfinite(values)
         # A draw without a density pushes q back towards its centre.
@@ -148,6 +149,10 @@ class GaussianBlock(Block):
         """The mean of log p − log q, which has no variance at an exact fit."""
         excess = (xp.sum(noise**2) / len(noise) - self.size) / 2
         return values.mean() + gaussian.entropy() + excess
+
+    def is_held_back(self, messages: Messages) -> Any:
+        """If every variance has to grow by more than it may."""
+        return xp.all(1 + messages.total.precision < 1 / MAX_GROWTH)
 
     def natural(self, held: Gaussian) -> Whitened:
         return Whitened(xp.zeros_like(held.mean), xp.zeros_like(held.mean))

@@ -17,7 +17,7 @@ from scipy import sparse
 from cvi import families
 from cvi.blocks.block import Block, Inputs, Q
 from cvi.blocks.family import FamilyBlock
-from cvi.devices.compile import jit_for_few_calls
+from cvi.devices.compile import jit
 from cvi.graph import host
 from cvi.graph.model import Data, Model, Values, per_model
 from cvi.messages.beliefs import Belief
@@ -100,7 +100,7 @@ def first_outcome(model: Model, term: Counts) -> jax.stages.Wrapped:
         e = Expectation(model.known(data, {}), beliefs)
         return term.probabilities(e, jnp.zeros(1, int))
 
-    return jit_for_few_calls(probability, 0)
+    return jit(probability, 0)
 
 
 def find_topics(

@@ -23,7 +23,7 @@ from jax.scipy.special import logsumexp
 from jax.stages import Wrapped
 
 from cvi.devices.batching import batched
-from cvi.devices.compile import jit, jit_for_few_calls
+from cvi.devices.compile import FEW, jit
 from cvi.graph.analyse.cost import work
 from cvi.graph.analyse.rowwise import Rowwise
 from cvi.graph.model import Data, Values
@@ -63,7 +63,7 @@ class Sums:
 
     @cached_property
     def split(self) -> Wrapped:
-        return jit_for_few_calls(self.rowwise.split, self.rowwise.label.node.size)
+        return jit(self.rowwise.split, FEW)
 
     def of_chunk(
         self, own: list, shared: list, params: Values, w: Array, c: Array, draw: Values

@@ -9,6 +9,7 @@ import numpy as np
 AnyArray = jax.Array | np.ndarray
 Tree = Any  # A pytree, which may be a single leaf.
 T = TypeVar("T")
+ALIGNMENT = 64  # In bytes.
 
 
 def afresh(tree: T) -> T:
@@ -24,3 +25,16 @@ def afresh(tree: T) -> T:
 
 def is_traced(tree: Tree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def own_copy(x: Any) -> jax.Array:
+    """One copy on the device, in memory that the array's owner cannot change.
+
+    A CPU shares the memory of an aligned NumPy array, whatever `may_alias` says.
+    """
+    if not isinstance(x, np.ndarray):
+        return jax.device_put(x, may_alias=False)
+    room = np.empty(x.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, room, -room.ctypes.data % ALIGNMENT)
+    copy[...] = x
+    return jax.device_put(copy)

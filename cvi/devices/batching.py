@@ -1,11 +1,13 @@
 """Map over many inputs in bounded memory."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
 from cvi.devices.arrays import Tree
 
@@ -27,10 +29,11 @@ def batch_size(width: float) -> int:
 def batched(function: Callable[[Tree], Tree], xs: Tree, batch: int) -> Tree:
     """Map over the leading axis, at most `batch` at a time, in one traced copy."""
     length = len(jax.tree.leaves(xs)[0])
-    if LAPACK_CAN_DEADLOCK:
+    if LAPACK_CAN_DEADLOCK and min(length, batch) > 1:
         function = jax.jit(function)
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
-        work = lapack_work(jax.make_jaxpr(function)(one).jaxpr)
+        jaxpr = jax.make_jaxpr(function)(one).jaxpr
+        work, _ = lapack_work(jaxpr, [True] * len(jaxpr.invars))
         batch = min(batch, max(SERIAL_WORK // work, 1)) if work else batch
     if length <= batch:
         return jax.vmap(function)(xs)
@@ -38,14 +41,27 @@ def batched(function: Callable[[Tree], Tree], xs: Tree, batch: int) -> Tree:
     return lax.map(function, xs, batch_size=batch if batch > 1 else None)
 
 
-def lapack_work(jaxpr: Jaxpr) -> int:
-    """The rough flops of the largest call to LAPACK; zero if there is none."""
-    found = [0]
+def lapack_work(jaxpr: Jaxpr, mapped: Sequence[bool]) -> tuple[int, list[bool]]:
+    """The rough flops of the largest call to LAPACK, and which results are mapped.
+
+    A matrix that no `mapped` input reaches takes one call for a whole batch.
+    """
+    varying, found = set(itertools.compress(jaxpr.invars, mapped)), [0]
+
+    def marks(atoms: Sequence[Any]) -> list[bool]:
+        return [isinstance(x, Var) and x in varying for x in atoms]
+
     for eqn in jaxpr.eqns:
-        found += map(lapack_work, jaxprs_in_params(eqn.params))
-        if eqn.primitive.name in LAPACK:
-            shapes: list[tuple[int, ...]] = [
-                getattr(v.aval, "shape", ()) for v in eqn.invars
-            ]
+        name, operands = eqn.primitive.name, marks(eqn.invars)
+        results = [any(operands)] * len(eqn.outvars)
+        for body in jaxprs_in_params(eqn.params):
+            if name == "jit":
+                work, results = lapack_work(body, operands)
+            else:
+                work, _ = lapack_work(body, [any(operands)] * len(body.invars))
+            found.append(work)
+        if name in LAPACK and operands[0]:
+            shapes: list[tuple] = [getattr(x.aval, "shape", ()) for x in eqn.invars]
             found.append(max(map(math.prod, shapes)) * shapes[0][-1])
-    return max(found)
+        varying.update(itertools.compress(eqn.outvars, results))
+    return max(found), marks(jaxpr.outvars)

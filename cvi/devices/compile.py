@@ -4,34 +4,77 @@ import gc
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.stages import Wrapped
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.stages import Lowered, Traced, Wrapped
 
 from cvi.devices.arrays import Tree
+from cvi.devices.batching import LAPACK
 
-CHEAP = 2e4  # The work in one density below which optimising its code does not pay.
-# These two passes simplify loops again and again, for a third of the compile time.
+# Simplifying loops again and again would take a third of the compile time.
 QUICK: dict[str, Any] = {
-    "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
+    "xla_disable_hlo_passes": "simplify-while-loops",
     "xla_llvm_disable_expensive_passes": True,
 }
 if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the time.
     QUICK["xla_cpu_use_fusion_emitters"] = False
 
+# LLVM's level 1 runs as fast as its default. It takes a millisecond for each equation,
+# mostly on an idle core, and saves a nanosecond for each element that is computed.
+REPAID = 2e5  # Elements for each equation.
+FEW, MANY = 4, 150  # Calls in a fit: of a check, and of a step.
+TRIPS = 4  # Of a `while` loop, most of which are short searches.
+LIBRARIES = (*LAPACK, "dot_general")  # Their code is the same at any level.
+
 Ahead = Callable[[], list[tuple[Any, tuple]]]  # Lists calls for `precompile`.
 
 
-def jit(function: Callable[..., Tree], work: float = CHEAP, **options: Any) -> Wrapped:
-    """LLVM's level 1 runs as fast as the default and compiles in half the time."""
-    settings = QUICK | {"xla_backend_optimization_level": int(work >= CHEAP)}
-    return jax.jit(function, compiler_options=settings, **options)
+@dataclass(eq=False)
+class Jitted:
+    """`jax.jit`, optimised if so many calls like the first would repay that."""
+
+    function: Callable[..., Tree]
+    calls: float
+    options: dict[str, Any]
+    chosen: Wrapped | None = None
+
+    def choose(self, *args: Tree) -> Wrapped:
+        if self.chosen is None:
+            traced = jax.jit(self.function, **self.options).trace(*args)
+            equations, elements = extent(traced.jaxpr.jaxpr)
+            level = int(self.calls * max(elements, 1) > REPAID * equations)
+            flags = QUICK | {"xla_backend_optimization_level": level}
+            self.chosen = jax.jit(self.function, compiler_options=flags, **self.options)
+        return self.chosen
+
+    def __call__(self, *args: Tree) -> Tree:
+        return self.choose(*args)(*args)
+
+    def trace(self, *args: Tree) -> Traced:
+        return self.choose(*args).trace(*args)
+
+    def lower(self, *args: Tree) -> Lowered:
+        return self.trace(*args).lower()
 
 
-def jit_for_few_calls(function: Callable[..., Tree], work: float) -> Wrapped:
-    """For a program that runs a few times in a fit, rather than hundreds."""
-    return jit(function, work / 100)
+def jit(function: Callable[..., Tree], calls: float = MANY, **options: Any) -> Jitted:
+    return Jitted(function, calls, options)
+
+
+def extent(jaxpr: Jaxpr) -> tuple[int, float]:
+    """Its equations at any depth, and the elements that their own code computes."""
+    equations, elements = len(jaxpr.eqns), 0.0
+    for eqn in jaxpr.eqns:
+        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+        trips = eqn.params.get("length", TRIPS if name == "while" else 1)
+        for count, computed in map(extent, bodies):
+            equations, elements = equations + count, elements + trips * computed
+        if not bodies and name not in LIBRARIES:
+            elements += sum(getattr(x.aval, "size", 0) for x in eqn.outvars)
+    return equations, elements
 
 
 def precompile(calls: Iterable[tuple[Any, tuple]]) -> None:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
-from scipy.linalg import blas
+from scipy.linalg import get_blas_funcs
 
 from cvi.devices.arrays import Tree
 
@@ -89,5 +89,5 @@ def eigh(matrix: Any) -> tuple[Any, Any]:
 def solve_lower(lower: Any, b: Any) -> Any:
     """L⁻¹ B, which is not finite if L is singular."""
     if on_host():
-        return blas.dtrsm(1.0, lower, b, lower=True)
+        return get_blas_funcs("trsm", (lower, b))(1.0, lower, b, lower=True)
     return lax.linalg.triangular_solve(lower, b, left_side=True, lower=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from cvi.blocks.block import Block, Estimate, Inputs, Noise, Q
 from cvi.devices.arrays import Tree
-from cvi.devices.compile import jit
+from cvi.devices.compile import MANY, jit
 from cvi.engine.control import State
 from cvi.engine.step import Engine, Info, Pass
 
@@ -31,10 +31,13 @@ class Hosted:
         return getattr(self.block, name)
 
     def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
-        read = [inputs, *jax.tree.leaves((q, noise))]
+        read = [inputs, *jax.tree.leaves((q if self.block.sites else (), noise))]
         if not (self.last and all(map(operator.is_, read, self.last[0]))):
-            measured = jax.tree.map(np.asarray, self.program(inputs, q, noise))
-            self.last = read, self.block.digest(q, noise, measured)
+            self.last = None  # Its arrays may be large.
+            self.last = (
+                read,
+                self.block.digest(q, noise, self.program(inputs, q, noise)),
+            )
         return self.last[1]
 
     def share(self, inputs: Inputs, q: Q, noise: Noise) -> Any:
@@ -63,18 +66,19 @@ class HostPass:
     def __call__(self, *arguments: Any) -> tuple[State, Info]:
         return self.hosted.one_pass(*arguments)
 
-    def calls(self, inputs: Inputs, q: Q) -> list[tuple[Any, tuple]]:
+    def calls(self, inputs: Inputs, q: Q) -> dict[str, tuple[Any, tuple]]:
         """The programs, slowest first, with arguments for which to compile them."""
         blocks = (x for x in reversed(self.engine.blocks) if not x.idle)
         key = np.zeros(2, np.uint32)
-        return [
-            (self.programs[x.name], (inputs, q, x.noise(key, False))) for x in blocks
-        ]
+        return {
+            x.name: (self.programs[x.name], (inputs, q, x.noise(key, False)))
+            for x in blocks
+        }
 
 
-def compile_pass(engine: Engine, work: float) -> Pass:
+def compile_pass(engine: Engine, calls: float = MANY) -> Pass:
     """Compile as little of it as its blocks allow."""
     if engine.plate or not all(block.hosted for block in engine.blocks):
-        return jit(engine.one_pass, work)
+        return jit(engine.one_pass, calls)
     busy = (block for block in engine.blocks if not block.idle)
-    return HostPass(engine, {block.name: jit(block.measure, work) for block in busy})
+    return HostPass(engine, {block.name: jit(block.measure, calls) for block in busy})

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.stages import Wrapped
 
 from cvi.blocks.block import PARAMS, Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.pooled import PooledBlock
 from cvi.blocks.topics import start_topics
-from cvi.devices.compile import jit
+from cvi.devices.compile import FEW, jit
 from cvi.engine.climb import Climb
 from cvi.engine.control import State
 from cvi.engine.policies import OverBatches
@@ -55,6 +54,9 @@ def learn(batched: Batched, inputs: Inputs, q: Q, seed: Array) -> Q:
     return sweep(blocks, inputs, q, keys)[0]
 
 
+PASSES = 20  # In a fit, over all its starts.
+
+
 @dataclass(frozen=True, eq=False)
 class Passes:
     """The compiled programs of a fit by batches."""
@@ -66,12 +68,9 @@ class Passes:
     def engine(self) -> Engine:
         return Engine.on_batches(self.batched, self.batched.plate.steps, LEAST_MEMORY)
 
-    def compile(self, function: Callable) -> Wrapped:
-        return jit(function, self.whole.work)
-
     @cached_property
     def one_pass(self) -> Pass:
-        return self.compile(self.engine.one_pass)
+        return jit(self.engine.one_pass, PASSES)
 
     @cached_property
     def finish(self) -> Callable[[Inputs, Q], tuple[Q, Array, Array]]:
@@ -97,7 +96,7 @@ class Passes:
             shares = [x.share(inputs, q, x.noise(*same)) for x in plan.blocks]
             return q, jnp.stack(shares), distance
 
-        return self.compile(finish)
+        return jit(finish, FEW)
 
 
 @dataclass(kw_only=True)

@@ -135,7 +135,7 @@ class OverDraws(Policy):
         moved, none = self.kl(q, anchor), xp.zeros_like(count)
         drifting = (moved > DRIFT * power) & (moved > 2 * self.tolerance)
         patience = min(block.patience for block in self.blocks)
-        allowed = self.tolerance * xp.maximum(count / patience, 1)
+        allowed = self.tolerance * xp.maximum(count / patience, 1) ** 2
         precise = (power < allowed) & (moved < 2 * allowed)
         kept = count * ~drifting
         return Control(kept, none, none, none + precise, Window(self.own(q), none))

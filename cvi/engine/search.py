@@ -179,7 +179,7 @@ class Search:
     def first_calls(self, q: Q) -> list[tuple[Callable, tuple]]:
         """Its programs, with arguments for which to compile them ahead."""
         if isinstance(self.one_pass, HostPass):
-            return self.one_pass.calls(self.inputs, q)
+            return list(self.one_pass.calls(self.inputs, q).values())
         return [(self.one_pass, self.arguments(self.begin(q)))]
 
     def advance(self, climb: Climb) -> Info:

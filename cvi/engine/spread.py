@@ -45,14 +45,14 @@ class SpreadPass:
 
 
 def spread_jit(
-    mesh: Mesh, rows: int, function: Callable[..., Any], work: float
+    mesh: Mesh, rows: int, function: Callable[..., Any], calls: float
 ) -> Callable[..., Any]:
     """Compile a function of the inputs and q, whose results every process gets."""
 
     def sharded(inputs: Inputs, q: Q, *rest: Any) -> Tree:
         return function(inputs, unpack_all(q), *rest)
 
-    program = jit(sharded, out_shardings=everywhere(mesh))
+    program = jit(sharded, calls, out_shardings=everywhere(mesh))
     # Waiting keeps the collectives of two calls from holding each other up.
     return lambda inputs, q, *rest: jax.block_until_ready(
         program(inputs, arrange(q, mesh, rows, shard, replicated), *rest)

@@ -49,7 +49,7 @@ class Batch(NamedTuple):
         return Inputs(data, {**inputs.layout, ROWS: self.rows})
 
     def plain(self, inputs: Inputs) -> Inputs:
-        return self._replace(weights=jnp.ones_like(self.weights)).weighted(inputs)
+        return self._replace(weights=xp.ones_like(self.weights)).weighted(inputs)
 
 
 def take_batch(plate: Plate, order: Array | None, count: Array) -> Batch:

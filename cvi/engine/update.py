@@ -12,6 +12,7 @@ from cvi.devices.either import blank, either, select, traced_once, while_loop, x
 MAX_TRIALS = 12  # By then the rate has been cut ten million times.
 # An untested step leaves a stale share of the ELBO, off by the root of its distance.
 UNTESTED = 1e-6
+NOISE = 10.0  # The KL up to which a step may be all noise.
 
 
 def update(eta: Eta, messages: Messages, rate: Array | float) -> Eta:
@@ -39,7 +40,7 @@ class Move(NamedTuple):
     held: Held
     rate: Array
     radius: Array  # For the next step.
-    limited: Array  # Whether the trust region, and not the ELBO, cut the step short.
+    limited: Array  # Whether a bound, and not the ELBO, cut the step short.
     distance: Array  # Of a full step, from where this one began.
     remaining: Array  # The same from where it ended, if that is known.
     share: Callable[[], Array]  # Of the ELBO, which not every sweep needs.
@@ -76,18 +77,18 @@ def persist(
 ) -> Move:
     """Take up to `most` steps, for as long as the block is far from its optimum."""
 
-    def step(held: Held) -> Move:
+    def step(held: Held) -> tuple:
         found = backtrack(block, estimate, held, limits._replace(untested=UNTESTED))
-        return found._replace(share=found.share())
+        return *found[:-1], found.share()
 
     def again(carry: tuple) -> tuple:
-        last = step(carry[2])
+        last = Move(*step(carry[2]))
         far = (last.remaining > block.roughness) & (last.rate > 0) & (limits.rate >= 1)
-        return carry[0] + 1, far & (carry[0] + 1 < most), last.held, last
+        return carry[0] + 1, far & (carry[0] + 1 < most), last.held, (*last,)
 
     first = xp.array(0), xp.array(True), start, blank(step, start)
     last = while_loop(lambda carry: carry[1], again, first)[3]
-    return last._replace(share=lambda: last.share)
+    return Move(*last)._replace(share=lambda: last[-1])
 
 
 class Trial(NamedTuple):
@@ -147,7 +148,10 @@ def backtrack(
 def conclusion(block: Block, t: Trial, limits: Limits) -> Move:
     """The trust region grows eightfold past a step that needed no backtracking."""
     radius = xp.maximum(xp.where(t.count > 2, 2, 8) * t.kl, 1.0)
-    limited = (t.count <= 2) & (t.rate < limits.rate) & (t.kl > limits.radius / 8)
+    # At the optimum, noise alone makes a small region cut every other step in half.
+    short = t.rate < limits.rate / select(t.kl > NOISE, 1, 2)
+    limited = (t.count <= 2) & short & (t.kl > limits.radius / 8)
+    limited |= block.is_held_back(t.here.messages)
     remaining = t.here.distance
     if not block.stochastic:
         # At a kink the gradient never vanishes, but the steps that the ELBO accepts do.

@@ -28,7 +28,7 @@ from cvi.correct.joint.maps import Maps
 from cvi.correct.joint.view import MAX_BATCH, View
 from cvi.correct.joint.whole import first_calls
 from cvi.correct.verdict import Course, Modes
-from cvi.devices.compile import CHEAP, jit, precompile
+from cvi.devices.compile import MANY, jit, precompile
 from cvi.devices.threads import on_threads
 from cvi.engine.abreast import Abreast, PartSearch, stack, strides, take
 from cvi.engine.step import Engine
@@ -40,7 +40,7 @@ from cvi.graph.model import Data, Model, per_model
 from cvi.graph.read.reader import Reading
 from cvi.infer.combine import joint_history
 from cvi.infer.conclude import appraise, has_flat_prior
-from cvi.infer.fitting import count_starts, refine
+from cvi.infer.fitting import FREE, count_starts, refine
 from cvi.infer.program import Program
 from cvi.infer.progress import Progress
 from cvi.infer.resume import flatten, restore
@@ -70,17 +70,22 @@ class NoStart(Exception):
     """Names a part that has no ELBO at any start."""
 
 
+def width_of(parts: Parts) -> int:
+    """The slots of one call."""
+    return int(np.clip(CALL_WORK / parts.plan.work, 1, min(MAX_WIDTH, parts.count)))
+
+
 @per_model
 def program_of(_: Model, parts: Parts) -> Program:
     """Its code is worth optimising if that of all parts together would be."""
 
-    def compile(function: Callable, work: float) -> Callable:
-        return jit(function, work * parts.count if work >= plan.joint.cost.work else 0)
+    def compile(function: Callable, calls: float) -> Callable:
+        return jit(function, calls * parts.count)
 
     plan, engine = parts.plan, Engine.on_all_rows(parts.plan.blocks)
     # A compiled identity places small arrays many times faster than `device_put`.
     maps = Maps(plan.joint, compile, jit(lambda tree: tree, 0))
-    program = jit(partial(strides, engine), plan.work * parts.count)
+    program = jit(partial(strides, engine), MANY * parts.count / width_of(parts))
     return Program(plan, engine, program, maps)
 
 
@@ -219,7 +224,7 @@ def make_jobs(
         x if all(x is y for y in rest) else None
         for x, *rest in zip(*datas, strict=True)
     ]
-    width = int(np.clip(CALL_WORK / plan.work, 1, min(MAX_WIDTH, parts.count)))
+    width = width_of(parts)
     abreast = Abreast(
         program.engine, program.one_pass, width, shared, settings.step_size
     )
@@ -283,7 +288,7 @@ def warm_up(program: Program, job: Job, parts: Parts, audit: Audit) -> None:
     rows = [
         factor.log_prob for factor in parts.whole.factors_of(program.plan.joint.sites)
     ]
-    if program.plan.work * parts.count >= CHEAP and computes(rows, "lgamma"):
+    if program.plan.work * parts.count >= FREE and computes(rows, "lgamma"):
         *leading, points = maps[0][1]
         maps.append((program.maps.rounding, (*leading, points[:1])))
     try:

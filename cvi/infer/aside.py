@@ -1,6 +1,6 @@
 """`AutoCVI` by the programs of `CVI.run`, which SVI's own program only calls."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,10 +18,10 @@ from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import first_calls
 from cvi.devices.arrays import Tree
 from cvi.devices.aside import Pending, aside, call_aside, in_background
-from cvi.devices.compile import jit_for_few_calls
+from cvi.devices.compile import FEW, jit
 from cvi.devices.raveled import Raveled
 from cvi.engine.control import State
-from cvi.engine.step import Pass
+from cvi.engine.host import HostPass
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.screen import screen
 from cvi.graph.expression import computes
@@ -101,17 +101,16 @@ class AllRowsAside(AllRows):
             state = jax.device_get(super().start(rng))
         stage, raveled = self.stage(self.plan, self.inputs.data), Raveled.of(state)
         stage.drawing(raveled, None).results()  # First, since SVI.init waits for it.
-        step = stage.stepping(raveled)
-        self.compile_correction(state.q, after=step.compiled)
+        self.compile_correction(state.q, after=stage.stepping(raveled).programs)
         return state
 
-    def compile_correction(self, q: Q, after: Future) -> None:
+    def compile_correction(self, q: Q, after: Mapping[str, Pending]) -> None:
         with aside():  # The audit runs the model, which no other thread may.
             maps = program_for(self.plan.model, self.plan.choices).maps
             audit = self.audit.program, self.audit.arguments()
 
         def work() -> None:
-            after.result()
+            wait([x.compiled for x in after.values()])
             for function, args in [*first_calls(View(maps, self.inputs, q)), audit]:
                 function.lower(*args).compile()
 
@@ -121,6 +120,7 @@ class AllRowsAside(AllRows):
         with aside():
             program = program_for(plan.model, plan.choices)
         inputs = self.inputs._replace(data=data)
+        assert isinstance(program.one_pass, HostPass)
         return StageAside(program.plan, program.engine, inputs, program.one_pass)
 
     def read(self, arguments: Arguments) -> Stage:
@@ -144,9 +144,9 @@ class AllRowsAside(AllRows):
 
 @dataclass(frozen=True)
 class StageAside(Stage):
-    """Its step is the very program of `CVI.run`, which the caller's only calls."""
+    """Its step is that of `CVI.run`, which the caller's only calls."""
 
-    one_pass: Pass
+    one_pass: HostPass
 
     def draw(self, state: Raveled, given: Q, key: Array) -> tuple[Latents, Array]:
         return self.draws(state, key, None)
@@ -169,7 +169,8 @@ class StageAside(Stage):
         self, state: Raveled, given: Q, clock: Array, step_size: float
     ) -> tuple[Raveled, Array]:
         program = self.stepping(state)
-        elbo = jax.ShapeDtypeStruct((), program.results()[1].shares.dtype)
+        for pending in program.programs.values():
+            pending.results()  # Any error shows here, and not within the callback.
 
         def step(data: Data, state: Raveled, clock: np.ndarray) -> Tree:
             before, rng = (
@@ -177,10 +178,10 @@ class StageAside(Stage):
                 np.random.default_rng(round(float(clock))),
             )
             bits = rng.integers(2**32, size=(len(before.q), 2), dtype=np.uint32)
-            after, info = program(self.holding(data), before, bits, step_size)
+            after, info = replace(program)(self.holding(data), before, bits, step_size)
             return Raveled.of(after), np.asarray(info.shares).sum()
 
-        return call_aside(step, (state, elbo), self.inputs.data, state, clock)
+        return call_aside(step, (state, np.zeros(())), self.inputs.data, state, clock)
 
     def holding(self, data: Data) -> Inputs:
         """With these data, in the types that the model was read with."""
@@ -191,9 +192,11 @@ class StageAside(Stage):
         function = drawer(self.plan.model, self.plan, count)
         return self.compiled(function, state.blank().q, np.zeros(2, np.uint32))
 
-    def stepping(self, state: Raveled) -> Pending:
-        bits = np.zeros((len(self.engine.blocks), 2), np.uint32)
-        return self.compiled(self.one_pass, state.blank(), bits, 1.0)
+    def stepping(self, state: Raveled) -> HostPass:
+        with aside():
+            calls = self.one_pass.calls(self.inputs, state.blank().q)
+        programs = {n: self.compiled(f, *args[1:]) for n, (f, args) in calls.items()}
+        return replace(self.one_pass, programs=programs)
 
     def compiled(self, function: Callable, *args: Tree) -> Pending:
         model = self.plan.model
@@ -220,7 +223,7 @@ def drawer(_: Model, plan: Plan, count: int | None) -> Wrapped:
             return draw_latents(plan, inputs, q, key)
         return draw_many(plan, count, inputs, q, key)
 
-    return jit_for_few_calls(draws, plan.work * (count or 1) ** 0.5)
+    return jit(draws, FEW)
 
 
 def widened(state: Raveled) -> Raveled:

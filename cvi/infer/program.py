@@ -6,26 +6,23 @@ from functools import cached_property, partial
 from threading import Lock
 
 import jax.numpy as jnp
+import numpy as np
 from cachetools import LRUCache, cached
 from jax.sharding import Mesh
 
 from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.params import ParamBlock
-from cvi.correct.joint.maps import FEW, Maps
-from cvi.devices.compile import jit_for_few_calls
+from cvi.correct.joint.maps import Maps
+from cvi.devices.compile import MANY, jit
 from cvi.devices.sharded import is_sharded
-from cvi.engine.host import compile_pass
+from cvi.engine.host import HostPass, compile_pass
 from cvi.engine.spread import SpreadPass, spread_jit
 from cvi.engine.step import Engine, Pass
 from cvi.engine.sweep import sweep
 from cvi.graph.model import Model, per_model
 from cvi.graph.read.reader import Reading
 from cvi.plan.choose import Choices, Plan, make_plan
-
-# A plain field's search takes some dozens of steps, each of which is long to compile.
-# Without the optimiser that takes half the time, and a step a few times as long.
-SELDOM = 0.1
 
 # The library's one cache. Whatever is planned or compiled for a model is in that
 # model's memo, and goes with it. A few suffice to compare models, or to cross-validate.
@@ -64,7 +61,7 @@ class Program:
             found = sweep(blocks, inputs, {**q, **blank})[0]
             return {name: found[name] for name in blank}
 
-        return jit_for_few_calls(labels, self.plan.work)
+        return jit(labels, 1)
 
 
 @per_model
@@ -72,9 +69,9 @@ def program_for(model: Model, choices: Choices) -> Program:
     plan = make_plan(model, choices)
     params = [ParamBlock(model, plan.blocks)] if model.params else []
     engine = Engine.on_all_rows([*params, *plan.blocks])
-    seldom = plan.joint.field and plan.joint.plain and not plan.factorised
-    work = max(plan.work, plan.joint.work) * (SELDOM if seldom else 1)
-    return Program(plan, engine, compile_pass(engine, work), Maps(plan.joint))
+    one_pass = compile_pass(engine, MANY if plan.bounded else np.inf)
+    shared = one_pass.programs if isinstance(one_pass, HostPass) else {}
+    return Program(plan, engine, one_pass, Maps(plan.joint, measure=shared.get(FIELD)))
 
 
 @per_model
@@ -85,26 +82,14 @@ def on_mesh(model: Model, program: Program, mesh: Mesh, rows: int) -> Program:
 
 
 @per_model
-def beside_host(model: Model, program: Program) -> Program:
-    """Factorisations on the host take most of the time, and a few θ need few of them.
-
-    So what is compiled around them seldom repays the optimiser.
-    """
-    joint = program.plan.joint
-    work = FEW * (program.maps.work + joint.quadrature) * (1 + joint.outer.size) / 2
-    maps = replace(program.maps, probing=work)
+def frugal(model: Model, program: Program) -> Program:
+    """For steps that are costly, and so had better be few."""
     engine = replace(program.engine, controller=program.engine.controller.frugal())
-    return replace(
-        program, engine=engine, one_pass=compile_pass(engine, work), maps=maps
-    )
-
-
-@per_model
-def near_optimum(model: Model, program: Program) -> Program:
-    """For starts that are placed near an optimum, whose steps are few but costly."""
-    engine = replace(program.engine, controller=program.engine.controller.frugal())
-    one_pass = compile_pass(engine, program.plan.work)
-    return replace(program, engine=engine, one_pass=one_pass)
+    if isinstance(one_pass := program.one_pass, HostPass):
+        return replace(
+            program, engine=engine, one_pass=replace(one_pass, engine=engine)
+        )
+    return replace(program, engine=engine, one_pass=compile_pass(engine))
 
 
 def is_on_host(inputs: Inputs) -> bool:
@@ -130,5 +115,5 @@ def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:
     if rows := next(filter(is_sharded, inputs.data), None):
         program = on_mesh(model, program, rows.mesh, rows.length)
     elif is_on_host(inputs):
-        program = beside_host(model, program)
+        program = frugal(model, program)
     return program, inputs

@@ -15,7 +15,7 @@ from cvi.graph.read.reader import Reading
 from cvi.infer.apart import Apart
 from cvi.infer.clustered import find_clustered
 from cvi.infer.combine import joint_table
-from cvi.infer.program import near_optimum
+from cvi.infer.program import frugal
 from cvi.infer.relay import Seed
 from cvi.infer.route import Route, choose_route, read_whole, refuse_stream
 from cvi.infer.summed import label_calls, tabled
@@ -181,7 +181,7 @@ def approached(route: Route) -> Route:
     plan = route.program.plan
     if not is_dense(plan) or plan.joint.effects or step_work(plan.model) < QUICK:
         return route
-    program = near_optimum(plan.model, route.program)
+    program = frugal(plan.model, route.program)
     return route._replace(program=program, approached=True)
 
 
@@ -191,9 +191,7 @@ def seeded(relay: Relay, seeds: tuple[Seed, ...], choices: Choices) -> Way:
     def sown(route: Way) -> Route:
         assert isinstance(route, Route)
         model = route.program.plan.model
-        program = (
-            route.program if route.approached else near_optimum(model, route.program)
-        )
+        program = route.program if route.approached else frugal(model, route.program)
         notes = (*route.notes, RELAYED)
         return route._replace(
             program=program, notes=notes, seeds=seeds, approached=False, clustered=None

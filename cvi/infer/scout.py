@@ -22,6 +22,8 @@ MAX_SIZE = 12  # In more dimensions, points that are scattered in all find nothi
 MAX_STARTS = 3  # Each costs as much as one of the search.
 MAX_PERMUTED = 4  # Components, all 24 of whose orders are tried.
 FAR = 6.0  # Sds from an optimum, beyond those of a typical draw.
+CHORD = np.array([1, 2, 4, 8, 12, 16, 20, 24, 28]) / 32  # Shares of the way to a point.
+SAG = 1.0  # The nats below the chord that make no valley.
 FIRST_SCALES = 1e-3, 1e-7  # Small, so that a peak is not blurred away; less if higher.
 
 
@@ -80,6 +82,7 @@ def scout(search: Search, plan: Plan, view: View, scan: Scan | None = None) -> N
                 other = View(view.maps, view.inputs, climb.state.q)
                 score[lower & is_near(other.outer, theta)] = -np.inf
         hopeful = np.argsort(-score)[: np.sum(score > -CLEARLY_WORSE / 2)]
+        hopeful = off_the_flanks(view, theta, found, hopeful)
         # To ask whether a height is only rounding costs a compilation. Many parts share
         # that, and some of them are sure to meet rounding that looks like a low peak.
         spared = lower & (not shared)
@@ -88,6 +91,25 @@ def scout(search: Search, plan: Plan, view: View, scan: Scan | None = None) -> N
             return
         score[index], top = -np.inf, max(top, found[index])
         search.attempt(view.moved_to(theta[index], FIRST_SCALES[not lower[index]]))
+
+
+def off_the_flanks(
+    view: View, theta: np.ndarray, found: np.ndarray, hopeful: np.ndarray
+) -> np.ndarray:
+    """Drop low points on the flank of the first; all of them, if the likeliest are.
+
+    There the density falls as a log-concave one would, and so stays above the chord.
+    A valley, or a slab around a spike, would take it below.
+    """
+    low = hopeful[found[hopeful] < found[0] - CLEARLY_WORSE / 2]
+    rows = low[: max(len(theta) // len(CHORD) // 4, MAX_STARTS)]
+    if not len(rows):
+        return hopeful
+    between = theta[0] + CHORD[:, None, None] * (theta[rows] - theta[0])
+    along = heights(view, between.reshape(-1, theta.shape[1])).reshape(-1, len(rows))
+    chord = found[0] + CHORD[:, None] * (found[rows] - found[0])
+    flank = np.all(along > chord - SAG, axis=0)
+    return hopeful[~np.isin(hopeful, low if flank.all() else rows[flank])]
 
 
 def find_labels(view: View, rng: np.random.Generator) -> tuple[Relabelling, ...]:

@@ -130,7 +130,7 @@ def draw_program(model: Model, summed: Summed) -> tuple[Wrapped, int]:
 
         return batched(one, (theta, uniforms), batch_size(width))
 
-    return jit(draw, work), count
+    return jit(draw, RESAMPLED[1] * AIM / count), count
 
 
 def label_calls(summed: Summed, audit: Audit) -> list[tuple[Wrapped, tuple]]:

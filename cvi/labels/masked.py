@@ -6,7 +6,7 @@ from jax.stages import Wrapped
 from numpyro.distributions import constraints
 from numpyro.distributions.constraints import Constraint
 
-from cvi.devices.compile import jit_for_few_calls
+from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch
 from cvi.graph.model import Data, Latent, Model, per_model
 from cvi.graph.read.sites import PADDING
@@ -30,7 +30,7 @@ def counter(model: Model) -> Wrapped | None:
         found = model.evaluate((weights, [x.support for x in labels]), data, {})
         return sum(map(log_states, labels, *found), jnp.zeros(()))
 
-    return jit_for_few_calls(count, sum(x.node.size for x in labels))
+    return jit(count, 1)
 
 
 def is_masked(model: Model, latent: Latent) -> bool:

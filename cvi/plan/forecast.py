@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from cvi.blocks.block import Inputs
-from cvi.devices.compile import CHEAP
 from cvi.graph.model import Model
 from cvi.graph.read.batches import Plate
 from cvi.plan.batches import local_blocks, obstacle
@@ -16,6 +15,7 @@ OVERHEAD = 1e-3  # The seconds of any step.
 LOCAL_SWEEPS = 15  # That coupled local blocks take to settle in a batch.
 # The bytes that compiling takes: without the optimiser, with it, and with a field too.
 PLAIN_PROGRAMS, PROGRAMS, FIELD_PROGRAMS = 7e7, 2e8, 3.5e8
+OPTIMISED = 1e5  # The work in a density from which its programs usually are.
 PART = 2e4  # The bytes of one part's book-keeping.
 SUBSAMPLE = "If it takes many steps, subsample_size in plate {!r} may save time."
 
@@ -26,7 +26,7 @@ def describe(
     """A plan's table with its cost; by batches, if a `plate` is subsampled."""
     own = list(by_batch(plan, inputs, plate) if plate else on_all_rows(plan, inputs))
     held = FIELD_PROGRAMS if plan.joint.field else PROGRAMS
-    cost = total(plan.model, own, held if plan.work >= CHEAP else PLAIN_PROGRAMS)
+    cost = total(plan.model, own, held if plan.work >= OPTIMISED else PLAIN_PROGRAMS)
     if not (plate or cost.remedy):
         cost = cost._replace(remedy=subsampling(plan, cost.site))
     return plan.table(inputs) + Table((), (), notes, cost=cost)

@@ -12,9 +12,8 @@ from jax import Array
 
 from cvi import linalg
 from cvi.blocks.conditional import Field
-from cvi.devices.compile import jit_for_few_calls
+from cvi.devices.compile import jit
 from cvi.devices.sharded import fetch
-from cvi.graph.analyse.cost import cost
 from cvi.graph.linearize.jacobian import TooLarge
 from cvi.graph.model import Data, Factor
 from cvi.linalg.dual import Dual
@@ -148,8 +147,7 @@ class StructureFinder:
             indices = [] if self.small else [rows.index for rows, _ in terms]
             return indices, projected(steady, vectors)
 
-        rows = [factor.log_prob for factor in self.factors]
-        return jit_for_few_calls(survey, cost(rows).work)
+        return jit(survey, 1)
 
     def is_kernel(self, term: Term, factor: Factor) -> bool:
         """Whether a dense prior changes with other unknowns: no basis suits it."""

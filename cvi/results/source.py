@@ -46,7 +46,8 @@ class Source:
         signature: Signature | None = None,
     ) -> None:
         self.function, self.model = function, model
-        self.arguments, self.data = snapshot(arguments), [detach(x) for x in data]
+        self.data = [detach(x) for x in data]
+        self.arguments = snapshot(arguments, self.data)
         self.signature = signature
         self._record = record
         self.memo = model.memo if model else LRUCache(MEMO_SIZE)  # Holds its programs.
@@ -87,17 +88,26 @@ def reread(call: bytes, record: Record | None, signature: Signature | None) -> S
     return Source(function, arguments, model, data, record, signature)
 
 
-def snapshot(x: Any) -> Any:
-    """Copy arrays and frames, which their owner may go on to change in place."""
+def snapshot(x: Any, copies: Data = ()) -> Any:
+    """Copy arrays and frames, which their owner may go on to change in place.
+
+    An array that equals one of the `copies` shares its memory.
+    """
 
     def copy(leaf: Any) -> Any:
-        mutable = type(leaf) is np.ndarray or hasattr(leaf, "iloc")
-        return leaf.copy() if mutable else leaf
+        if type(leaf) is not np.ndarray:
+            return leaf.copy() if hasattr(leaf, "iloc") else leaf
+        alike = (
+            y for y in copies if isinstance(y, np.ndarray) and y.dtype == leaf.dtype
+        )
+        same = next((y for y in alike if np.array_equal(y, leaf)), None)
+        return leaf.copy() if same is None else same.view()
 
     return jax.tree.map(copy, x)
 
 
 def detach(x: Any) -> Any:
-    """Copy a device array, which may share its memory with the caller's NumPy array."""
-    local = isinstance(x, jax.Array) and x.is_fully_addressable and is_data(x)
-    return np.array(x) if local else snapshot(x)
+    """On the host. `screen` has copied the arrays that are on one device."""
+    if not (isinstance(x, jax.Array) and x.is_fully_addressable and is_data(x)):
+        return snapshot(x)
+    return np.asarray(x) if len(x.devices()) == 1 else np.array(x)

@@ -15,7 +15,7 @@ from cvi.graph.expression import Node, evaluate, splice
 from cvi.graph.read.fingerprint import structure
 from cvi.graph.read.precision import trace
 
-USUAL_DRAWS = 1000  # The evaluations for which `jit` weighs the work of one.
+DEAR = 4  # Random numbers take so many times longer to optimise than other equations.
 
 
 def for_each(
@@ -56,7 +56,7 @@ def vectorised(
 ) -> tuple[Callable[..., list], int]:
     """Vectorise a jaxpr over its first `count` inputs, and choose a batch size.
 
-    It is optimised only if n draws repay that, which is dear for random numbers.
+    It is optimised only if n draws repay that.
     """
     inputs = [
         Node(aval, frozenset(["draw"] if place < count else []))
@@ -69,9 +69,8 @@ def vectorised(
         known = zip(inputs + captured, varying + shared, strict=True)
         return evaluate(outputs, dict(known))
 
-    work, width = cost(outputs)
-    program = jit(jax.vmap(one, (0, 0, None)), work * n / USUAL_DRAWS)
-    return program, batch_size(max(width, *(node.size for node in outputs)))
+    batch = batch_size(max(cost(outputs).width, *(node.size for node in outputs)))
+    return jit(jax.vmap(one, (0, 0, None)), max(n / batch, 1) / DEAR), batch
 
 
 def copies(tree: Any) -> Any:

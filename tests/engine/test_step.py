@@ -33,7 +33,7 @@ def search(density, size, starts=1, frames=4, most=None, max_steps=500, if_rough
     rng, inputs = np.random.default_rng(0), Inputs([], {})
     engine = Engine.on_all_rows(blocks)
     found = Search(
-        blocks, engine, compile_pass(engine, 1e6), inputs, rng, max_steps, 1.0, False
+        blocks, engine, compile_pass(engine), inputs, rng, max_steps, 1.0, False
     )
     found.run(starts, most or starts, if_rough)
     return found

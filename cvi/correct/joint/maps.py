@@ -18,7 +18,7 @@ from cvi.blocks.summary import concentrate, log_fitted, summarise
 from cvi.correct.exchange import sums
 from cvi.correct.joint.frozen import stake
 from cvi.correct.joint.hops import pin_modes
-from cvi.correct.joint.probe import probe
+from cvi.correct.joint.probe import HostProbe, complete, probe
 from cvi.correct.joint.profile import profile
 from cvi.correct.joint.transport import (
     lone_gaussian,
@@ -31,13 +31,13 @@ from cvi.correct.joint.transport import (
 from cvi.correct.walk import Passage, Walk, transitions
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size, batched
-from cvi.devices.compile import jit
+from cvi.devices.compile import FEW, MANY, jit
 from cvi.devices.sharded import is_sharded
 from cvi.graph.analyse.cost import cost, is_bounded
 from cvi.graph.analyse.hoist import hoist
 
 SOLVER_REACH = 15.0  # Sds of q. Further out, an adaptive solver may hardly end.
-FEW = 0.01  # Calls of a program, relative to those of the step.
+BATCHES = 16  # Of points that a fit weighs or scans, as a rule.
 
 
 def to_device(tree: Tree) -> Tree:
@@ -51,7 +51,7 @@ class Maps:
     joint: Joint
     compile: Callable[..., Any] = jit
     put: Callable[[Tree], Tree] = to_device
-    probing: float | None = None  # The work to optimise `probe` for.
+    measure: Wrapped | None = None  # The step's program for the field, if it has one.
     # For q's own map and a frozen one; and again, with cells of a few sizes.
     gradients: LRUCache = field(default_factory=lambda: LRUCache(8))
 
@@ -67,22 +67,20 @@ class Maps:
         rows = [factor.log_prob for factor in self.joint.model.factors.values()]
         return np.inf if is_bounded(rows) else SOLVER_REACH
 
-    def over_points(self, function: Callable[..., Any], work: float) -> Wrapped:
+    def over_points(self, function: Callable[..., Any], calls: float) -> Wrapped:
         def program(inputs: Inputs, q: Q, fixed: Tree, points: Array) -> Tree:
             one = partial(function, inputs, q, fixed)
             return batched(one, points, batch_size(self.joint.cost.width / 4))
 
-        return self.compile(program, work)
+        return self.compile(program, calls if self.reach == np.inf else 100 * calls)
 
     @cached_property
     def evaluate(self) -> Wrapped:
-        return self.over_points(
-            partial(transport, self.joint, False), self.joint.cost.work
-        )
+        return self.over_points(partial(transport, self.joint, False), BATCHES)
 
     @cached_property
     def tried(self) -> Wrapped:
-        return self.over_points(partial(tried, self.joint), self.joint.cost.work)
+        return self.over_points(partial(tried, self.joint), MANY)
 
     @cached_property
     def unplace(self) -> Wrapped:
@@ -90,9 +88,7 @@ class Maps:
 
     @cached_property
     def rounding(self) -> Wrapped:
-        return self.over_points(
-            partial(rounding, self.joint), FEW * self.joint.cost.work
-        )
+        return self.over_points(partial(rounding, self.joint), 1)
 
     def for_chains(self, *arguments: Tree) -> tuple[Wrapped, Wrapped]:
         """A program for what all gradients share, and a walk that takes it."""
@@ -125,17 +121,21 @@ class Maps:
             )
             return transitions(partial(batched, at, batch=batch), len(mean), walk)
 
-        both = self.compile(before, FEW * joint.cost.work), self.compile(follow, np.inf)
+        both = self.compile(before, 1), self.compile(follow, np.inf)
         return self.gradients.setdefault(
             key, both
         )  # Another thread may have been first.
 
     @cached_property
-    def probe(self) -> Wrapped:
+    def probe(self) -> Any:
+        if self.measure:
+            rest = self.compile(partial(complete, self.joint), BATCHES)
+            return HostProbe(self.joint, self.measure, rest)
+
         def one(inputs: Inputs, q: Q, _: None, theta: Array) -> Tree:
             return probe(self.joint, inputs, q, theta)
 
-        return self.over_points(one, self.probing or self.joint.work)
+        return self.over_points(one, BATCHES)
 
     @cached_property
     def place(self) -> Wrapped:
@@ -147,13 +147,11 @@ class Maps:
 
     @cached_property
     def centre(self) -> Wrapped:
-        return self.compile(
-            partial(lone_gaussian, self.joint), FEW * self.joint.cost.work
-        )
+        return self.compile(partial(lone_gaussian, self.joint), 1)
 
     @cached_property
     def stake(self) -> Wrapped:
-        return self.compile(partial(stake, self.joint), FEW * self.joint.cost.work)
+        return self.compile(partial(stake, self.joint), BATCHES)
 
     @cached_property
     def summarise(self) -> Wrapped:
@@ -172,7 +170,7 @@ class Maps:
 
     @cached_property
     def sums(self) -> Wrapped:
-        return self.compile(partial(sums, self.joint), FEW * self.work)
+        return self.compile(partial(sums, self.joint), FEW)
 
     @cached_property
     def slope(self) -> Wrapped:
@@ -181,7 +179,7 @@ class Maps:
         def density(inputs: Inputs, q: Q, theta: Array) -> Array:
             return self.joint.search_density(inputs, q, self.joint.point(theta, {}))
 
-        return jit(jax.value_and_grad(density, 2), self.work)
+        return jit(jax.value_and_grad(density, 2), 10 * MANY)
 
     @cached_property
     def position(self) -> Wrapped:
@@ -189,8 +187,8 @@ class Maps:
 
     @cached_property
     def pin_modes(self) -> Wrapped:
-        return self.compile(partial(pin_modes, self.joint), FEW * self.work)
+        return self.compile(partial(pin_modes, self.joint), 1)
 
     @cached_property
     def profile(self) -> Wrapped:
-        return self.compile(partial(profile, self.joint), self.work)
+        return self.compile(partial(profile, self.joint), BATCHES)

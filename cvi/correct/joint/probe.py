@@ -4,20 +4,24 @@ The field's posterior is q(x | θ) exp(Σ δ), where δ = log likelihood − log
 Tilting each group of rows by its own δ shows how far q is off, and corrects it.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.stages import Lowered, Wrapped
 
-from cvi.blocks.block import Inputs, Messages, Q
-from cvi.blocks.conditional import FIELD, Field, Refit
-from cvi.blocks.joint import Joint
+from cvi.blocks.block import Inputs, Q
+from cvi.blocks.conditional import FIELD, Conditional, Field
+from cvi.blocks.field import FieldBlock, Measured
+from cvi.blocks.joint import OUTER, Joint
+from cvi.correct.cells import CELL
 from cvi.correct.joint.transport import in_cell
 from cvi.devices.arrays import AnyArray
-from cvi.devices.either import select
+from cvi.devices.either import blank, either, select, traced_once, while_loop, xp
 from cvi.engine.update import update
 from cvi.graph.model import Values
 from cvi.linalg import PrecisionFactor, Rows
@@ -44,55 +48,111 @@ class Probe(NamedTuple):
     tilt: Tilt | None  # None if the field is Gaussian.
 
 
+Refined = tuple[Sequence[Pseudo], Measured]
+
+
 def probe(joint: Joint, inputs: Inputs, q: Q, theta: Array) -> Probe:
     """Probe θ, with pseudo-observations of its own."""
-    placed = joint.place(inputs, q, theta)
-    values, density = placed.values, joint.density(joint.factors, inputs.data, placed)
-    density = in_cell(inputs, q, values, density)
-    outer, field = {name: values[name] for name in joint.outer.names}, joint.field
-    assert field
-    if joint.outer.size and field.likelihoods:
-        refit = refine(field, inputs, values, q[FIELD])
-    else:
-        refit = field.refit(inputs, values, q[FIELD])
-    found = tilt(field, inputs, values, refit) if field.likelihoods else None
-    mean, precision = field.of_latents(inputs.data, values, refit.conditional)
-    if found and isinstance(precision, MappedFactor):
-        found = found._replace(shift=precision.matrix.matvec(found.shift))
-    return Probe(outer, density + refit.bound, mean, precision, found)
+    assert joint.field
+    values = joint.place(inputs, q, theta).values
+    measure = partial(FieldBlock(joint, joint.field).at, inputs, values)
+    return complete(joint, inputs, q, theta, refine(joint, measure, q[FIELD]))
+
+
+class HostProbe(NamedTuple):
+    """The same for rows of θ, by the step's own program for the field."""
+
+    joint: Joint
+    measure: Wrapped
+    complete: Wrapped
+
+    def measured(self, inputs: Inputs, q: Q, theta: np.ndarray, pseudo: Any) -> tuple:
+        """The arguments of `measure`, which reads θ at the centre of q."""
+        q = {name: x for name, x in q.items() if name != CELL} | {FIELD: pseudo}
+        if len(theta):
+            q[OUTER] = q[OUTER]._replace(mean=theta)
+        return inputs, q, None
+
+    def at(self, inputs: Inputs, q: Q, theta: np.ndarray) -> Probe:
+        def measure(pseudo: Sequence[Pseudo]) -> Measured:
+            found = self.measure(*self.measured(inputs, q, theta, pseudo))
+            return found._replace(estimate=jax.tree.map(np.asarray, found.estimate))
+
+        with np.errstate(all="ignore"):
+            refined = refine(self.joint, measure, jax.tree.map(np.asarray, q[FIELD]))
+        return self.complete(inputs, q, theta, refined)
+
+    def __call__(self, inputs: Inputs, q: Q, _: None, points: np.ndarray) -> Probe:
+        found = (self.at(inputs, q, theta) for theta in points)
+        return jax.tree.map(lambda *x: np.stack(x), *found)
+
+    def lower(self, inputs: Inputs, q: Q, _: None, points: np.ndarray) -> Lowered:
+        """What it has besides the step's program."""
+        traced = self.measure.trace(*self.measured(inputs, q, points[0], q[FIELD]))
+        shapes = traced.out_info
+        blank = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes.estimate)
+        refined = q[FIELD], shapes._replace(estimate=blank)
+        return self.complete.lower(inputs, q, points[0], refined)
 
 
 def refine(
-    field: Field, inputs: Inputs, values: Values, pseudo: Sequence[Pseudo]
-) -> Refit:
+    joint: Joint,
+    measure: Callable[[Sequence[Pseudo]], Measured],
+    pseudo: Sequence[Pseudo],
+) -> Refined:
     """Update the pseudo-observations at one θ, until the bound has little to gain."""
-    refit = jax.jit(lambda pseudo: field.refit(inputs, values, pseudo))
+    if not (joint.outer.size and pseudo):
+        return pseudo, measure(pseudo)
+    measure = traced_once(measure)
 
     def improve(carry: tuple) -> tuple:
-        passes, rate, trial, best = carry
-        found = refit(trial)
-        better = (
-            (passes == 0) | (found.bound > best[1].bound) | jnp.isnan(best[1].bound)
-        )
-        best, rate = select(better, ((trial, found), 1.0), (best, rate / 2))
-        following = update(best[0], Messages(best[1].targets), rate)
+        passes, _, rate, trial, best = carry
+        found = trial, measure(trial)
+        best = select(passes == 0, found, best)
+        ours, theirs = found[1].estimate.objective, best[1].estimate.objective
+        better = (passes == 0) | (ours > theirs) | xp.isnan(theirs)
+        best, rate = select(better, (found, 1.0), (best, rate / 2))
+        bound, _, messages, distance = best[1].estimate
         # Negative precisions fitted at another θ can make q(x | θ) improper here.
-        proper = [Pseudo(*(x * (t.precision > 0) for x in t)) for t in trial]
-        trial = select(jnp.isnan(best[1].bound), proper, following)
-        return passes + 1, rate, trial, best
+        trial = either(
+            xp.isnan(bound),
+            lambda: [Pseudo(*(x * (t.precision > 0) for x in t)) for t in trial],
+            lambda: update(best[0], messages, rate),
+        )
+        going = (passes + 1 < MAX_PASSES) & ~(distance < SLACK)
+        return passes + 1, going, rate, trial, best
 
-    def unfinished(carry: tuple) -> Array:
-        passes, *_, (_, found) = carry
-        return (passes == 0) | ((passes < MAX_PASSES) & ~(found.distance < SLACK))
-
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(refit, pseudo))
-    return lax.while_loop(unfinished, improve, (0, 1.0, pseudo, (pseudo, blank)))[3][1]
+    first = 0, True, 1.0, pseudo, (pseudo, blank(measure, pseudo))
+    return while_loop(lambda carry: carry[1], improve, first)[-1]
 
 
-def tilt(field: Field, inputs: Inputs, values: Values, refit: Refit) -> Tilt:
+def complete(
+    joint: Joint, inputs: Inputs, q: Q, theta: Array, refined: Refined
+) -> Probe:
+    """Add θ's own density and the tilt to a field that has been measured."""
+    placed, field = joint.place(inputs, q, theta), joint.field
+    assert field
+    values, (pseudo, (estimate, *gaussian, marginals)) = placed.values, refined
+    density = joint.density(joint.factors, inputs.data, placed)
+    bound = in_cell(inputs, q, values, density) + estimate.objective
+    conditional = field.restored(inputs.data, values, pseudo, *gaussian)
+    found = tilt(field, inputs, values, conditional, marginals) if pseudo else None
+    mean, precision = field.of_latents(inputs.data, values, conditional)
+    if found and isinstance(precision, MappedFactor):
+        found = found._replace(shift=precision.matrix.matvec(found.shift))
+    outer = {name: values[name] for name in joint.outer.names}
+    return Probe(outer, bound, mean, precision, found)
+
+
+def tilt(
+    field: Field,
+    inputs: Inputs,
+    values: Values,
+    q: Conditional,
+    marginals: Sequence[Marginals],
+) -> Tilt:
     """Tilt by every likelihood; by Stein's identity the mean moves by Σ Aᵀ E[δ′]."""
-    q = refit.conditional
-    parts = zip(field.likelihoods, q.pseudo, refit.marginals, q.predictors, strict=True)
+    parts = zip(field.likelihoods, q.pseudo, marginals, q.predictors, strict=True)
     tilts = [tilt_rows(x, inputs, values, t, f, a.rows) for x, t, f, a in parts]
     gaps, pulls, mean_errors, sd_errors = map(jnp.stack, zip(*tilts, strict=True))
     shift = q.precision.solve(pulls.sum(axis=0))

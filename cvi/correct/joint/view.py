@@ -217,7 +217,8 @@ class View:
         """Of θ alone, with the field integrated out; `extra` is each `Probe`."""
         joint, size = self.maps.joint, self.maps.joint.outer.size
         # The host takes one matrix at a time, and a batch waits for its slowest point.
-        most = 16 if size and not self.inputs.layout[FIELD].on_host else 1
+        alone = self.maps.measure or self.inputs.layout[FIELD].on_host
+        most = 16 if size and not alone else 1
         batch = batch_of(max(joint.cost.width, 2 * joint.evaluations), most)
 
         def evaluate(noise: np.ndarray) -> Points:

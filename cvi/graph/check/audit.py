@@ -14,9 +14,8 @@ from numpyro.infer.util import compute_log_probs
 from numpyro.primitives import Messenger
 
 from cvi.devices.arrays import Tree
-from cvi.devices.compile import jit_for_few_calls
+from cvi.devices.compile import FEW, jit
 from cvi.devices.sharded import fetch, from_shards
-from cvi.graph.analyse.cost import cost
 from cvi.graph.expression import Node, Nodes, evaluate, splice
 from cvi.graph.model import Data, Model, Values, per_model
 from cvi.graph.read import sites
@@ -171,6 +170,4 @@ def compile_sums(model: Model, reference: Reference) -> Wrapped:
             found[name] = total, jnp.sum(ours), jnp.sum(jnp.abs(ours)), inside
         return found
 
-    return jit_for_few_calls(
-        sums, cost([factor.log_prob for factor in model.factors.values()]).work
-    )
+    return jit(sums, FEW)

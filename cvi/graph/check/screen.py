@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import jax
 
-from cvi.devices.arrays import afresh
+from cvi.devices.arrays import afresh, own_copy
 from cvi.devices.sharded import is_sharded
 from cvi.graph.check import missing
 from cvi.graph.check.indices import check_indices
@@ -37,7 +37,7 @@ def screen(reading: Reading) -> Reading:
         model, views, named_arrays(reading.function, reading.arguments(views))
     )
     if not any(map(is_sharded, views)):
-        views = jax.device_put(views, may_alias=False)
+        views = list(map(own_copy, views))
     return replace(reading, data=views, fingerprint=key, build=lambda: model)
 
 
