@@ -93,6 +93,10 @@ class Block(ABC):
     def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
         """Sum the messages to this block."""
 
+    def pieces(self, noise: Noise) -> list[Noise]:
+        """Parts of it that threads may measure apart, with results that run by row."""
+        return [noise]
+
     def measure(self, inputs: Inputs, q: Q, noise: Noise) -> Any:
         """The part of `estimate` that reads the model."""
         return self.estimate(inputs, q, noise)

@@ -17,6 +17,7 @@ from jax import Array, lax
 from cvi.blocks.block import PARAMS, Block, Draw, Estimate, Inputs, Messages, Noise, Q
 from cvi.blocks.starts import Starter
 from cvi.devices.batching import batch_size, batched
+from cvi.devices.compile import FEW, jit
 from cvi.graph.analyse.cost import Cost, cost
 from cvi.graph.analyse.rewrite import split
 from cvi.graph.model import Values
@@ -284,7 +285,7 @@ class FamilyBlock(Block):
             m = self.form.family.expectation(jnp.stack([eta, other]))
             return jnp.sqrt(jnp.abs(jnp.sum((eta - other) * (m[0] - m[1]), -1)).max())
 
-        return jax.jit(gap)
+        return jit(gap, FEW)
 
 
 def draw_pairs(form: Form, key: Array, eta: Array, pairs: int) -> Array:

@@ -56,7 +56,7 @@ class Gaussian(NamedTuple):
 class Frames(NamedTuple):
     """The noise of one estimate."""
 
-    points: Array  # Standard normal, by row.
+    points: Any  # Standard normal, by row.
     key: Array  # For the other blocks that the density reads.
 
 

@@ -13,8 +13,16 @@ from jax import Array
 
 from cvi.blocks.block import Draw, Inputs, Q
 from cvi.blocks.family import FamilyBlock, Integrand, Parameters
-from cvi.blocks.gaussian import FIRST_SCALE, SPREADS, Gaussian, GaussianBlock, scattered
+from cvi.blocks.gaussian import (
+    FIRST_SCALE,
+    SPREADS,
+    Frames,
+    Gaussian,
+    GaussianBlock,
+    scattered,
+)
 from cvi.blocks.joint import OUTER, Joint
+from cvi.devices.threads import HALVED
 from cvi.graph.model import Data, Values
 from cvi.messages.expected import Expected
 
@@ -65,6 +73,10 @@ class OuterBlock(GaussianBlock):
     def start(self, inputs: Inputs, rng: np.random.Generator, attempt: int) -> Gaussian:
         mean = starting_point(self.joint, inputs.data, rng, attempt)
         return Gaussian.around(mean, FIRST_SCALE)
+
+    def pieces(self, noise: Frames) -> list[Frames]:
+        count = 1 + (len(noise.points) * self.joint.cost.work > HALVED)
+        return [noise._replace(points=x) for x in np.split(noise.points, count)]
 
     def others(self, q: Q, key: Array, pairs: int) -> Values:
         return self.joint.member_draws(q, key, pairs)

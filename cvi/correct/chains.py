@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import itemgetter
 
 import jax
@@ -13,6 +14,7 @@ from cvi.correct.record import Record
 from cvi.correct.space import Points, Space, Watch, join_draws
 from cvi.correct.trajectory import Landing
 from cvi.correct.walk import Passage, Stance, Throws, Walk, mean_steps
+from cvi.devices.threads import on_threads
 
 CHAINS = 8  # Vehtari et al. (2021) ask for at least four.
 SOUND = 10.0  # A trajectory with a smaller error was on course when it met a NaN.
@@ -20,13 +22,16 @@ QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was
 MANY, LONG_STEP = 300, 0.3
 CALL = 3e4  # The work that a step costs, whatever it computes.
 # One call makes as many transitions as have this much work in a step, up to so many.
-WALK_WORK, MAX_WALK = 2e6, 40
+WALK_WORK, MAX_WALK = 1e7, 40
+DEAR = 3e4  # The work of a gradient from which two threads share the chains.
 # The numbers and transitions behind a metric.
 MAX_RECENT, FEWEST_RECENT = 2_000_000, 24
 
 
 def with_walk(space: Space, follow: Callable[[Walk], Passage]) -> Space:
     """A space for chains, in which one program also evaluates points."""
+    if space.threaded and space.work > DEAR:
+        follow = partial(in_halves, follow)
     room = int(np.clip(WALK_WORK / (CALL + CHAINS * space.work), 1, MAX_WALK))
     metric, zeros = (
         Metric.standard(space.size, space.heavy),
@@ -42,6 +47,14 @@ def with_walk(space: Space, follow: Callable[[Walk], Passage]) -> Space:
         return in_turn(Points(*end[:4])).take(slice(len(noise)))
 
     return replace(space, batch=room * CHAINS, evaluate=evaluate, follow=follow)
+
+
+def in_halves(follow: Callable[[Walk], Passage], walk: Walk) -> Passage:
+    """Walk half of the chains on each of two threads."""
+    a, b = on_threads(follow, walk.halves())
+    rows = (x._replace(steps=None) for x in (a, b))
+    both = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *rows)
+    return both._replace(steps=(a.steps + b.steps) / 2)
 
 
 def in_turn(points: Points) -> Points:
@@ -143,7 +156,8 @@ class Chains:
         self.step = np.minimum(self.step, self.longest)
         found = self.moves((1 + np.arange(length) / 2) ** -0.5, together)
         states, steps = join_draws([(x._replace(values={}), y) for x, y in found])
-        self.step = np.exp(np.log(steps[length // 2 :]).mean(axis=0))
+        logs = np.log(steps[length // 2 :]).mean(axis=None if together else 0)
+        self.step = np.exp(logs) + np.zeros(len(self.step))
         self.divergences, self.crossings = counts
         return in_turn(states)
 

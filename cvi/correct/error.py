@@ -6,6 +6,7 @@ Effective draws in bulk and tails, and rank R-hat, are those of Vehtari et al. (
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
 
 from cvi.correct.space import Draws
+from cvi.devices.threads import MAX_THREADS, on_threads
 
 ENOUGH_ESS, MAX_RHAT, TAIL = 400, 1.01, 0.05  # Vehtari et al. (2021).
 MAX_K = 0.7  # Vehtari et al. (2024).
@@ -200,23 +202,30 @@ def chain_error(draws: Draws, chains: int) -> tuple[Worst, Worst, EntryEss]:
     The chains take turns.
     """
     fewest, largest, each = [], [], {}
-    for x, places in columns(draws, partial(slowness, chains=chains)):
-        rank = ranks(x)
-        folded = ranks(np.abs(x - np.median(x, axis=1, keepdims=True)))
-        bulk, spread, *tails = (
-            halves(h, chains)
-            for h in (ndtri(rank), ndtri(folded), rank < TAIL, rank > 1 - TAIL)
-        )
-        with np.errstate(all="ignore"):
-            times = [x.shape[1] / effective_sample_size(h) for h in (bulk, *tails)]
-            rhat = np.maximum(gelman_rubin(bulk), gelman_rubin(spread))
-        time = np.nan_to_num(np.max(times, axis=0), nan=x.shape[1])
-        rhat = np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)
-        ess, slowest = x.shape[1] / time, int(time.argmax())
-        fewest.append(Worst(float(ess[slowest]), places.name(slowest)))
-        largest.append(Worst(float(rhat.max()), places.name(int(rhat.argmax()))))
-        places.note(ess, each)
+    chunks = columns(draws, partial(slowness, chains=chains))
+    while some := list(islice(chunks, MAX_THREADS)):
+        found = on_threads(lambda chunk: mixing(chunk[0], chains), some)
+        for (_, places), (ess, rhat) in zip(some, found, strict=True):
+            fewest.append(Worst(float(ess.min()), places.name(int(ess.argmin()))))
+            largest.append(Worst(float(rhat.max()), places.name(int(rhat.argmax()))))
+            places.note(ess, each)
     return min(fewest, default=Worst(1.0)), max(largest, default=Worst(np.inf)), each
+
+
+@np.errstate(all="ignore")
+def mixing(x: np.ndarray, chains: int) -> tuple[np.ndarray, np.ndarray]:
+    """The effective draws and R-hat of each row."""
+    fractions = (np.arange(count := x.shape[1]) + 5 / 8) / (count + 1 / 4)  # Blom's.
+    rank, scores = ranks(x), ndtri(fractions)
+    folded = ranks(np.abs(x - np.median(x, axis=1, keepdims=True)))
+    ends = (fractions < TAIL)[rank], (fractions > 1 - TAIL)[rank]
+    bulk, spread, *tails = (
+        halves(h, chains) for h in (scores[rank], scores[folded], *ends)
+    )
+    times = [count / effective_sample_size(h) for h in (bulk, *tails)]
+    rhat = np.maximum(gelman_rubin(bulk), gelman_rubin(spread))
+    time = np.nan_to_num(np.max(times, axis=0), nan=count)
+    return count / time, np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)
 
 
 def kurtosis(draws: Draws) -> float:
@@ -230,10 +239,9 @@ def kurtosis(draws: Draws) -> float:
 
 
 def ranks(x: np.ndarray) -> np.ndarray:
-    """By row, as fractions of one, with Blom's offsets."""
-    result, count = np.empty(x.shape), x.shape[1]
-    fractions = (np.arange(count) + 5 / 8) / (count + 1 / 4)
-    np.put_along_axis(result, np.argsort(x, axis=1), fractions, axis=1)
+    """By row, from zero."""
+    result = np.empty(x.shape, int)
+    np.put_along_axis(result, np.argsort(x, axis=1), np.arange(x.shape[1]), axis=1)
     return result
 
 

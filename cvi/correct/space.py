@@ -52,7 +52,7 @@ class Space:
     # `evaluate` gives a density to one labelling alone. Chains may leave it: this
     # brings their draws back, and says which had stayed.
     fold: Callable[[Draws], tuple[Draws, np.ndarray]] | None = None
-    serial: bool = False  # Whether `evaluate` keeps only one core busy.
+    threaded: bool = False  # Whether several threads had best evaluate at once.
 
     @property
     def stored(self) -> int:

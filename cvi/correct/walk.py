@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from cvi.correct.metric import Metric
 from cvi.correct.trajectory import Density, Landing, Launch, trajectory
+from cvi.devices.either import xp
 
 ACCEPTANCE = 0.8  # The target of the step's adaptation, as in Stan.
 MAX_STEPS = 128  # Of a trajectory, so that a step which collapses has a bounded cost.
@@ -57,6 +58,17 @@ class Walk(NamedTuple):
     together: Any  # Whether all chains adapt their steps alike.
     jitter: Any = 1.0  # How much steps and times vary, from zero to one.
 
+    def halves(self) -> list["Walk"]:
+        """Of the first chains and of the last, on the host."""
+        (uniform, momentum, gain), found = self.throws, []
+        shared, own = uniform[:, :2], uniform[:, 2:].reshape(len(gain), 4, -1)
+        for chains in np.split(np.arange(own.shape[2]), 2):
+            uniform = np.hstack([shared, own[..., chains].reshape(len(gain), -1)])
+            start = Stance(*(x[chains] for x in self.start))
+            throws = Throws(uniform, momentum[:, chains], gain)
+            found.append(self._replace(start=start, throws=throws))
+        return found
+
 
 class Passage(NamedTuple):
     """By transition."""
@@ -68,8 +80,7 @@ class Passage(NamedTuple):
 
 
 def mean_steps(time: Any, step: Any) -> Any:
-    """In a trajectory; on the host or in a trace."""
-    xp = step.__array_namespace__()
+    """In a trajectory."""
     middle = xp.sort(step)[(len(step) - 1) // 2 : len(step) // 2 + 1]
     return xp.clip(time / middle.mean(), 1, MAX_STEPS)  # `median` compiles slowly.
 

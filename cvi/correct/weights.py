@@ -164,7 +164,7 @@ def draw(space: Space, rng: np.random.Generator, n: int, watch: Watch) -> Sample
     noise = propose(space, rng, batches * space.batch)
     # Far points share their batches, since a solver can take far longer on them.
     noise = noise[np.argsort(np.abs(noise).max(axis=1, initial=0))]
-    found = (on_threads if space.serial else in_turn)(
+    found = (on_threads if space.threaded else in_turn)(
         space.evaluate,
         np.split(noise, batches),
         lambda _: watch("weights", space.batch * space.work),

@@ -23,6 +23,7 @@ from jaxlib import xla_client
 from cvi.devices.arrays import Tree, is_traced
 from cvi.devices.callback import call_host
 from cvi.devices.scope import working
+from cvi.devices.threads import in_scope
 
 
 @cache
@@ -63,13 +64,8 @@ class Pending(NamedTuple):
 
 def in_background(work: Callable[[], object]) -> Future:
     """On a thread with the precision and the client of `aside`."""
-
-    def scoped() -> object:
-        with jax.enable_x64(True), jax.default_device(own_device()):
-            return work()
-
-    pool = ThreadPoolExecutor(1)
-    job = pool.submit(scoped)
+    with jax.default_device(own_device()):
+        job = (pool := ThreadPoolExecutor(1)).submit(in_scope(work))
     pool.shutdown(wait=False)
     return job
 

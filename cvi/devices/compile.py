@@ -1,10 +1,12 @@
 """How a run's programs are compiled, which takes most of a small fit's time."""
 
 import gc
+import os
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import Lock
 from typing import Any
 
 import jax
@@ -14,17 +16,13 @@ from jax.stages import Lowered, Traced, Wrapped
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import LAPACK
 
-# Simplifying loops again and again would take a third of the compile time.
-QUICK: dict[str, Any] = {
-    "xla_disable_hlo_passes": "simplify-while-loops",
-    "xla_llvm_disable_expensive_passes": True,
-}
+QUICK: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True}
 if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the time.
     QUICK["xla_cpu_use_fusion_emitters"] = False
 
 # LLVM's level 1 runs as fast as its default. It takes a millisecond for each equation,
-# mostly on an idle core, and saves a nanosecond for each element that is computed.
-REPAID = 2e5  # Elements for each equation.
+# which two cores share, and saves a nanosecond for each element that is computed.
+REPAID = 4e5  # Elements for each equation.
 FEW, MANY = 4, 150  # Calls in a fit: of a check, and of a step.
 TRIPS = 4  # Of a `while` loop, most of which are short searches.
 LIBRARIES = (*LAPACK, "dot_general")  # Their code is the same at any level.
@@ -40,6 +38,9 @@ class Jitted:
     calls: float
     options: dict[str, Any]
     chosen: Wrapped | None = None
+    job: Future | None = None  # In which it is being compiled ahead.
+    called: bool = False
+    first: Lock = field(default_factory=Lock)  # So that two threads compile it once.
 
     def choose(self, *args: Tree) -> Wrapped:
         if self.chosen is None:
@@ -51,7 +52,12 @@ class Jitted:
         return self.chosen
 
     def __call__(self, *args: Tree) -> Tree:
-        return self.choose(*args)(*args)
+        if self.called:
+            return self.choose(*args)(*args)
+        with self.first:
+            wait([self.job] if self.job else [])  # Any error shows again in the call.
+            result, self.called, self.job = self.choose(*args)(*args), True, None
+        return result
 
     def trace(self, *args: Tree) -> Traced:
         return self.choose(*args).trace(*args)
@@ -78,13 +84,12 @@ def extent(jaxpr: Jaxpr) -> tuple[int, float]:
 
 
 def precompile(calls: Iterable[tuple[Any, tuple]]) -> None:
-    """Compile jitted functions, each while the next is traced."""
-    pool = ThreadPoolExecutor()
+    """Compile jitted functions, each while the next is traced and the first are run."""
+    pool = ThreadPoolExecutor(os.cpu_count())
     try:
         with uncollected():
-            jobs = [pool.submit(f.lower(*args).compile) for f, args in calls]
-        for job in jobs:
-            job.result()
+            for function, args in calls:
+                function.job = pool.submit(function.lower(*args).compile)
     finally:
         pool.shutdown(wait=False)
 

@@ -12,6 +12,7 @@ import numpy as np
 from cvi.blocks.block import Block, Estimate, Inputs, Noise, Q
 from cvi.devices.arrays import Tree
 from cvi.devices.compile import MANY, jit
+from cvi.devices.threads import on_threads
 from cvi.engine.control import State
 from cvi.engine.step import Engine, Info, Pass
 
@@ -36,9 +37,17 @@ class Hosted:
             self.last = None  # Its arrays may be large.
             self.last = (
                 read,
-                self.block.digest(q, noise, self.program(inputs, q, noise)),
+                self.block.digest(q, noise, self.measure(inputs, q, noise)),
             )
         return self.last[1]
+
+    def measure(self, inputs: Inputs, q: Q, noise: Noise) -> Tree:
+        def measure(piece: Noise) -> Tree:
+            return jax.block_until_ready(self.program(inputs, q, piece))
+
+        if len(pieces := self.block.pieces(noise)) == 1:
+            return self.program(inputs, q, noise)
+        return jax.tree.map(lambda *x: np.concatenate(x), *on_threads(measure, pieces))
 
     def share(self, inputs: Inputs, q: Q, noise: Noise) -> Any:
         return self.estimate(inputs, q, noise).share
@@ -71,7 +80,10 @@ class HostPass:
         blocks = (x for x in reversed(self.engine.blocks) if not x.idle)
         key = np.zeros(2, np.uint32)
         return {
-            x.name: (self.programs[x.name], (inputs, q, x.noise(key, False)))
+            x.name: (
+                self.programs[x.name],
+                (inputs, q, x.pieces(x.noise(key, False))[0]),
+            )
             for x in blocks
         }
 

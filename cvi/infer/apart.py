@@ -40,7 +40,8 @@ from cvi.graph.model import Data, Model, per_model
 from cvi.graph.read.reader import Reading
 from cvi.infer.combine import joint_history
 from cvi.infer.conclude import appraise, has_flat_prior
-from cvi.infer.fitting import FREE, count_starts, refine
+from cvi.infer.effort import FREE, count_starts
+from cvi.infer.fitting import refine
 from cvi.infer.program import Program
 from cvi.infer.progress import Progress
 from cvi.infer.resume import flatten, restore
@@ -289,8 +290,8 @@ def warm_up(program: Program, job: Job, parts: Parts, audit: Audit) -> None:
         factor.log_prob for factor in parts.whole.factors_of(program.plan.joint.sites)
     ]
     if program.plan.work * parts.count >= FREE and computes(rows, "lgamma"):
-        *leading, points = maps[0][1]
-        maps.append((program.maps.rounding, (*leading, points[:1])))
+        values = {n: np.zeros(x.shape) for n, x in program.plan.model.latents.items()}
+        maps.append((program.maps.rounding, (search.inputs, job.q, values)))
     try:
         precompile([first, *maps, (audit.program, audit.arguments())])
     except (NotImplementedError, TypeError, ValueError) as error:

@@ -14,7 +14,8 @@ from cvi.correct.survey import FAR, TIED, marks, weigh_mode
 from cvi.correct.weights import OWN_SDS
 from cvi.engine.climb import Climb
 from cvi.engine.search import APART, CLEARLY_WORSE, Search
-from cvi.infer.fitting import count_starts, recentred
+from cvi.infer.effort import count_starts
+from cvi.infer.fitting import recentred
 from cvi.infer.scout import FIRST_SCALES, SCOUT_WORK, SCOUTED, scout, scout_labellings
 from cvi.plan.choose import Plan
 from cvi.posterior.part import Draws

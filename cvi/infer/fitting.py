@@ -18,10 +18,11 @@ from cvi.devices.compile import precompile
 from cvi.engine.mixtures import challenge
 from cvi.engine.passes import BatchSearch
 from cvi.engine.recentre import recentre
-from cvi.engine.search import CLEARLY_WORSE, ROUNDS, Search
+from cvi.engine.search import CLEARLY_WORSE, Search
 from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
 from cvi.infer.approach import approach
+from cvi.infer.effort import count_starts
 from cvi.infer.program import Program, is_on_host
 from cvi.infer.progress import Progress
 from cvi.infer.relay import sow
@@ -30,15 +31,11 @@ from cvi.infer.route import Route, passes_for
 from cvi.infer.scout import Scan, find_labels, scout, scout_labellings
 from cvi.infer.seams import find_turns
 from cvi.infer.settings import Settings
-from cvi.plan.choose import Plan
 
-# The work in one density below which a start is free, and above which it takes seconds.
-FREE, COSTLY = 1e5, 3e6
 # Where no scan of θ would find a higher optimum, starts do all the looking. Sixteen
 # miss one that draws a quarter of them once in a hundred fits.
 BLIND_ROUNDS = 4
 MAX_REORDERINGS = 10  # Each brings at least one more component under its own prior.
-MOST_ROUNDS = 10  # Of starts, while no two have found the best optimum.
 
 
 def make_search(
@@ -58,22 +55,6 @@ def make_search(
     return kind(*parts, *settings, keeps_draws=remembered)
 
 
-def count_starts(plan: Plan, asked: int | None, hosted: float = 0) -> tuple[int, int]:
-    """How many starts to run, and the most if no two find the best optimum.
-
-    `hosted` is the work that the host adds to each density.
-    """
-    if asked or plan.unique:
-        return asked or 1, asked or 1
-    # Singular vectors lead every start the same way, and no two would end quite alike.
-    if plan.spectral:
-        return 1, 1
-    few, work = plan.tame or plan.factorised, plan.work + hosted
-    starts = 6 if work < FREE else 4 if work < COSTLY * (1 if few else 5) else 2
-    # Mean field is seldom trusted, so many starts would not change its verdict.
-    return starts, starts * (ROUNDS if plan.factorised else MOST_ROUNDS)
-
-
 def warm_up(route: Route, search: Search, audit: Audit) -> None:
     """Before a program's first run, compile its parts side by side."""
     program, plan = route.program, route.program.plan
@@ -86,9 +67,9 @@ def warm_up(route: Route, search: Search, audit: Audit) -> None:
     q = {x.name: x.start(search.inputs, search.rng, attempt) for x in search.blocks}
 
     def calls() -> Iterator[tuple[Any, tuple]]:
+        yield from search.first_calls(q)
         if joint:
             yield from first_calls(View(program.maps, search.inputs, q))
-        yield from search.first_calls(q)
         for block in plan.family_blocks if alone else ():
             yield block.largest_gap, (q[block.name],) * 2
         if plan.folded:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from threading import Lock
+from typing import Self
 
 import jax.numpy as jnp
-import numpy as np
 from cachetools import LRUCache, cached
 from jax.sharding import Mesh
 
@@ -14,7 +14,7 @@ from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD
 from cvi.blocks.params import ParamBlock
 from cvi.correct.joint.maps import Maps
-from cvi.devices.compile import MANY, jit
+from cvi.devices.compile import jit
 from cvi.devices.sharded import is_sharded
 from cvi.engine.host import HostPass, compile_pass
 from cvi.engine.spread import SpreadPass, spread_jit
@@ -22,6 +22,7 @@ from cvi.engine.step import Engine, Pass
 from cvi.engine.sweep import sweep
 from cvi.graph.model import Model, per_model
 from cvi.graph.read.reader import Reading
+from cvi.infer.effort import ESTIMATES, count_estimates
 from cvi.plan.choose import Choices, Plan, make_plan
 
 # The library's one cache. Whatever is planned or compiled for a model is in that
@@ -48,6 +49,13 @@ class Program:
     maps: Maps
     warm: bool = False  # Whether nothing is left to compile ahead of a run.
 
+    @classmethod
+    def of(cls, plan: Plan, engine: Engine, estimates: float) -> Self:
+        one_pass = compile_pass(engine, estimates)
+        shared = one_pass.programs if isinstance(one_pass, HostPass) else {}
+        maps = Maps(plan.joint, measure=shared.get(FIELD), threaded=True)
+        return cls(plan, engine, one_pass, maps)
+
     def unfold(self, inputs: Inputs, q: Q) -> Q:
         """Add the labels that the search has left out."""
         return {**q, **self.labels(inputs, q)} if self.plan.folded else q
@@ -69,9 +77,7 @@ def program_for(model: Model, choices: Choices) -> Program:
     plan = make_plan(model, choices)
     params = [ParamBlock(model, plan.blocks)] if model.params else []
     engine = Engine.on_all_rows([*params, *plan.blocks])
-    one_pass = compile_pass(engine, MANY if plan.bounded else np.inf)
-    shared = one_pass.programs if isinstance(one_pass, HostPass) else {}
-    return Program(plan, engine, one_pass, Maps(plan.joint, measure=shared.get(FIELD)))
+    return Program.of(plan, engine, count_estimates(plan))
 
 
 @per_model
@@ -85,11 +91,7 @@ def on_mesh(model: Model, program: Program, mesh: Mesh, rows: int) -> Program:
 def frugal(model: Model, program: Program) -> Program:
     """For steps that are costly, and so had better be few."""
     engine = replace(program.engine, controller=program.engine.controller.frugal())
-    if isinstance(one_pass := program.one_pass, HostPass):
-        return replace(
-            program, engine=engine, one_pass=replace(one_pass, engine=engine)
-        )
-    return replace(program, engine=engine, one_pass=compile_pass(engine))
+    return Program.of(program.plan, engine, 2 * ESTIMATES)
 
 
 def is_on_host(inputs: Inputs) -> bool:

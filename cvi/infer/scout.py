@@ -20,6 +20,7 @@ SCOUT_WORK, SCOUTED = 2e8, (8, 2048)  # A fifth of a second, and the range of po
 WIDTHS = np.array([1.0, 3, 10, 30, 100, 1000])  # For any scale that the data may have.
 MAX_SIZE = 12  # In more dimensions, points that are scattered in all find nothing.
 MAX_STARTS = 3  # Each costs as much as one of the search.
+ASKED = 16  # The points whose rounding is bounded at once.
 MAX_PERMUTED = 4  # Components, all 24 of whose orders are tried.
 FAR = 6.0  # Sds from an optimum, beyond those of a typical draw.
 CHORD = np.array([1, 2, 4, 8, 12, 16, 20, 24, 28]) / 32  # Shares of the way to a point.
@@ -86,11 +87,22 @@ def scout(search: Search, plan: Plan, view: View, scan: Scan | None = None) -> N
         # To ask whether a height is only rounding costs a compilation. Many parts share
         # that, and some of them are sure to meet rounding that looks like a low peak.
         spared = lower & (not shared)
-        sound = (i for i in hopeful if spared[i] or not view.is_lost(theta[[i]]).item())
-        if (index := next(sound, None)) is None:
+        if (index := first_sound(view, theta, hopeful, spared)) is None:
             return
         score[index], top = -np.inf, max(top, found[index])
         search.attempt(view.moved_to(theta[index], FIRST_SCALES[not lower[index]]))
+
+
+def first_sound(
+    view: View, theta: np.ndarray, hopeful: np.ndarray, spared: np.ndarray
+) -> int | None:
+    """The first of some points that is spared the question, or is not all rounding."""
+    for rows in np.split(hopeful, range(ASKED, len(hopeful), ASKED)):
+        if len(rows) and not spared[rows[0]]:
+            rows = rows[spared[rows] | ~view.is_lost(theta[rows])]
+        if len(rows):
+            return int(rows[0])
+    return None
 
 
 def off_the_flanks(

@@ -18,6 +18,7 @@ from cvi.linalg.thinned import Groupings, Thinned
 from cvi.linalg.updated import Updated, are_wide
 
 SMALL = 48  # Up to this size a dense factor is cheap, and it compiles fastest.
+TINY = 16  # The same, against a diagonal.
 WIDE_FIELD = 128  # The same, against the longer program that keeps wide rows apart.
 # The side of the largest dense matrix, whole or a border: 72 MB, and 10¹⁰ flops.
 MAX_DENSE_SIDE = 3000
@@ -56,7 +57,10 @@ def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None
 
 
 def _lossless(patterns: Sequence[Pattern], size: int) -> Structure | None:
-    if size <= SMALL:
+    diagonal = patterns and all(
+        not p.columns and p.index.shape[1] <= 1 for p in patterns
+    )
+    if size <= (TINY if diagonal else SMALL):
         return Dense(size)
     best = Dense(size) if size <= MAX_DENSE_SIDE else None
     # Dense compiles fastest, so another structure must at least halve its cost.

@@ -1,6 +1,6 @@
 """A precision without structure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from cvi.devices.arrays import Tree
 from cvi.devices.evenly import device_count
 from cvi.linalg.interface import PrecisionFactor, ScaledTerm, Structure, Term
 from cvi.linalg.rows import Rows, gather, inner, scatter, spread, sum_of, take, weigh
@@ -102,24 +103,40 @@ def dense_gram(dense: jax.Array, weight: jax.Array | None) -> jax.Array:
     if weight is None or dense.ndim > 2:
         rows = list(range(dense.ndim - 1))
         return jnp.tensordot(weigh(weight, dense), dense, (rows, rows))
-    # A loop over chunks of sharded rows would bring them all to every device.
-    if len(dense) > _CHUNK and dense.size > _LARGE and device_count(dense) == 1:
+    if is_long(dense):
         return _chunked_gram(dense, weight)
     return _weighted_product(dense, weight, dense)
 
 
+def is_long(dense: jax.Array) -> bool:
+    """Whether to read it by chunks, which would bring sharded rows to every device."""
+    return len(dense) > _CHUNK and dense.size > _LARGE and device_count(dense) == 1
+
+
+def summed_gram(
+    design: Callable[[Tree], jax.Array], rows: Tree, weight: jax.Array
+) -> jax.Array:
+    """Dᵀ diag(w) D for D = design(rows), of which only a chunk is ever in memory."""
+
+    def part(i: jax.Array | int) -> jax.Array:
+        start = jnp.minimum(i * _CHUNK, len(weight) - _CHUNK)  # the last one overlaps
+        cut = partial(
+            jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=_CHUNK
+        )
+        d, fresh = (
+            design(jax.tree.map(cut, rows)),
+            start + jnp.arange(_CHUNK) >= i * _CHUNK,
+        )
+        return _weighted_product(d, jnp.where(fresh, cut(weight), 0), d)
+
+    zeros = jnp.zeros_like(jax.eval_shape(part, 0))
+    count = -(-len(weight) // _CHUNK)
+    return jax.lax.fori_loop(0, count, lambda i, gram: gram + part(i), zeros)
+
+
 @jax.custom_jvp
 def _chunked_gram(dense: jax.Array, weight: jax.Array) -> jax.Array:
-    """Dᵀ diag(w) D a chunk at a time, so that the weighted rows stay in the cache."""
-
-    def add(i: jax.Array, gram: jax.Array) -> jax.Array:
-        start = jnp.minimum(i * _CHUNK, len(dense) - _CHUNK)  # the last one overlaps
-        d, w = (jax.lax.dynamic_slice_in_dim(x, start, _CHUNK) for x in (dense, weight))
-        fresh = start + jnp.arange(_CHUNK) >= i * _CHUNK
-        return gram + _weighted_product(d, jnp.where(fresh, w, 0), d)
-
-    zeros = jnp.zeros((dense.shape[1],) * 2, jnp.result_type(dense, weight))
-    return jax.lax.fori_loop(0, -(-len(dense) // _CHUNK), add, zeros)
+    return summed_gram(lambda d: d, dense, weight)
 
 
 @partial(_chunked_gram.defjvp, symbolic_zeros=True)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from cvi.linalg.dense import dense_gram
+from cvi.linalg.dense import dense_gram, is_long, summed_gram
 from cvi.linalg.interface import PrecisionFactor, Structure, Term, Wrapper
 from cvi.linalg.rows import Rows, gather, spread, take
 
@@ -109,10 +109,16 @@ class Rebased(Wrapper):
 def projected(terms: Sequence[Term], vectors: jax.Array) -> jax.Array:
     """Vᵀ P V, by way of A V, so that nothing cancels after it has been squared."""
     gram = jnp.zeros((vectors.shape[1],) * 2, vectors.dtype)
+
+    def image(rows: Rows) -> jax.Array:
+        return jax.vmap(rows.matvec, 1, -1)(vectors)
+
     for rows, weight in terms:
-        image = jax.vmap(rows.matvec, 1, -1)(vectors)
-        each = weight if jnp.ndim(weight) else jnp.broadcast_to(weight, len(image))
-        gram += dense_gram(image, each)
+        each = weight if jnp.ndim(weight) else jnp.broadcast_to(weight, len(rows.index))
+        if is_long(rows.dense) and not rows.bundled:
+            gram += summed_gram(image, rows, each)
+        else:
+            gram += dense_gram(image(rows), each)
     return gram
 
 

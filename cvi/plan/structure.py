@@ -144,8 +144,7 @@ class StructureFinder:
             steady = [
                 term for term, factor in pairs if not self.is_kernel(term, factor)
             ]
-            indices = [] if self.small else [rows.index for rows, _ in terms]
-            return indices, projected(steady, vectors)
+            return [rows.index for rows, _ in terms], projected(steady, vectors)
 
         return jit(survey, 1)
 

@@ -37,7 +37,7 @@ from cvi.graph.analyse.cost import cost, is_bounded
 from cvi.graph.analyse.hoist import hoist
 
 SOLVER_REACH = 15.0  # Sds of q. Further out, an adaptive solver may hardly end.
-BATCHES = 16  # Of points that a fit weighs or scans, as a rule.
+BATCHES = 12  # Of points that a fit weighs or scans, as a rule.
 
 
 def to_device(tree: Tree) -> Tree:
@@ -52,6 +52,7 @@ class Maps:
     compile: Callable[..., Any] = jit
     put: Callable[[Tree], Tree] = to_device
     measure: Wrapped | None = None  # The step's program for the field, if it has one.
+    threaded: bool = False  # Whether two threads may share its calls.
     # For q's own map and a frozen one; and again, with cells of a few sizes.
     gradients: LRUCache = field(default_factory=lambda: LRUCache(8))
 
@@ -88,7 +89,7 @@ class Maps:
 
     @cached_property
     def rounding(self) -> Wrapped:
-        return self.over_points(partial(rounding, self.joint), 1)
+        return self.compile(partial(rounding, self.joint), 1)
 
     def for_chains(self, *arguments: Tree) -> tuple[Wrapped, Wrapped]:
         """A program for what all gradients share, and a walk that takes it."""

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.stages import Lowered, Wrapped
+from jax.stages import Wrapped
 
 from cvi.blocks.block import Inputs, Q
 from cvi.blocks.conditional import FIELD, Conditional, Field
@@ -86,13 +86,12 @@ class HostProbe(NamedTuple):
         found = (self.at(inputs, q, theta) for theta in points)
         return jax.tree.map(lambda *x: np.stack(x), *found)
 
-    def lower(self, inputs: Inputs, q: Q, _: None, points: np.ndarray) -> Lowered:
-        """What it has besides the step's program."""
-        traced = self.measure.trace(*self.measured(inputs, q, points[0], q[FIELD]))
-        shapes = traced.out_info
-        blank = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes.estimate)
-        refined = q[FIELD], shapes._replace(estimate=blank)
-        return self.complete.lower(inputs, q, points[0], refined)
+    def call(self, inputs: Inputs, q: Q, theta: np.ndarray) -> tuple[Wrapped, tuple]:
+        """Its own program, with arguments for which to compile it ahead."""
+        found = self.measure.trace(*self.measured(inputs, q, theta, q[FIELD])).out_info
+        blank = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), found.estimate)
+        refined = q[FIELD], found._replace(estimate=blank)
+        return self.complete, (inputs, q, theta, refined)
 
 
 def refine(
@@ -132,10 +131,10 @@ def complete(
     """Add θ's own density and the tilt to a field that has been measured."""
     placed, field = joint.place(inputs, q, theta), joint.field
     assert field
-    values, (pseudo, (estimate, *gaussian, marginals)) = placed.values, refined
+    values, (pseudo, (estimate, mean, precision, marginals)) = placed.values, refined
     density = joint.density(joint.factors, inputs.data, placed)
     bound = in_cell(inputs, q, values, density) + estimate.objective
-    conditional = field.restored(inputs.data, values, pseudo, *gaussian)
+    conditional = field.restored(inputs.data, values, pseudo, mean, precision)
     found = tilt(field, inputs, values, conditional, marginals) if pseudo else None
     mean, precision = field.of_latents(inputs.data, values, conditional)
     if found and isinstance(precision, MappedFactor):

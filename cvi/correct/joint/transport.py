@@ -17,6 +17,7 @@ from cvi.correct.cells import CELL
 from cvi.correct.joint.frozen import Frozen
 from cvi.correct.joint.hops import HOPS
 from cvi.correct.joint.outcome import has_closed_form
+from cvi.devices.sharded import fetch
 from cvi.graph.analyse.rounding import rounding_error
 from cvi.graph.model import Values
 from cvi.graph.supports import unwrapped
@@ -131,13 +132,11 @@ def position(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Array:
     return jnp.concatenate(theta)
 
 
-def rounding(
-    joint: Joint, inputs: Inputs, q: Q, fixed: Frozen | None, point: Array
-) -> Array:
-    """The nats by which that density may be off."""
-    values, _ = latents(joint, False, inputs, q, fixed, point)
+def rounding(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Array:
+    """The nats by which the model's density may be off at these latents."""
     rows = [factor.log_prob for factor in joint.model.factors_of(joint.sites)]
-    return rounding_error(rows, joint.model.known(inputs.data, values))
+    known = joint.model.known(inputs.data, {**q.get(PARAMS, {}), **values})
+    return rounding_error(rows, known)
 
 
 def damp(joint: Joint, inputs: Inputs, q: Q, values: Values) -> Values:
@@ -169,3 +168,8 @@ def firm(t: Pseudo, predictor: np.ndarray) -> Pseudo:
     return Pseudo(
         t.shift - (excess @ predictor[..., None])[..., 0], t.precision - excess
     )
+
+
+def is_infirm(t: Pseudo) -> bool:
+    """Whether `firm` may change them."""
+    return t.bundled or bool(np.any(fetch(t.precision) < 0))

@@ -20,6 +20,7 @@ from cvi.correct.joint.hops import HOPS, Hops
 from cvi.correct.joint.maps import Maps
 from cvi.correct.joint.transport import (
     firm,
+    is_infirm,
 )
 from cvi.correct.labelling import Pivot, Relabelling, fold
 from cvi.correct.space import Draws, Points, Space, join_draws, log_normal
@@ -27,13 +28,13 @@ from cvi.correct.walk import Passage, Walk
 from cvi.devices.arrays import Tree
 from cvi.devices.batching import batch_size
 from cvi.devices.sharded import fetch, is_sharded
-from cvi.graph.analyse.cost import ALONE
 
 MAX_BATCH = 512  # Points in one call, beyond which its overhead no longer counts.
 MODE_DRAWS = 256  # Their range, near ±2.8 sds, marks out a mode.
 GRADIENT = 3  # The work of a gradient, in evaluations.
 # A frozen map's squared distance from q's own, in sds, that chains hardly feel.
 MAX_MISFIT = 1.0
+LIGHT = 5e4  # With less work in q's own map, a frozen one would not repay its fit.
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ class View:
 
     def for_chains(self, affordable: bool) -> "View":
         """The frozen map, unless q's own is far better, and can be differentiated."""
+        if self.work < LIGHT and not any(map(is_infirm, self.q.get(FIELD, ()))):
+            return self
         cheap, misfit = self.freezing
         if cheap is self or not (
             affordable and self.inputs.layout[FIELD].differentiable
@@ -165,8 +168,13 @@ class View:
 
     def is_lost(self, points: np.ndarray) -> np.ndarray:
         """Whether rounding may move the density by a nat. A missing u is zero."""
-        points = np.pad(points, [(0, 0), (0, self.whole().size - points.shape[1])])
-        return self.call(self.maps.rounding, points, 1, self.fixed) > 1
+        space = self.whole()
+        points = np.pad(points, [(0, 0), (0, space.size - points.shape[1])])
+        _, values = self.call(self.maps.evaluate, points, space.batch, self.fixed)
+        rows = ({n: x[i] for n, x in values.items()} for i in range(len(points)))
+        return np.array(
+            [float(self.maps.rounding(*self.resident, x)) > 1 for x in rows]
+        )
 
     def noise_is_lost(self, noise: np.ndarray) -> np.ndarray:
         return self.is_lost(self.point(noise))
@@ -199,7 +207,7 @@ class View:
             log_fitted=self.log_fitted,
             labels=tuple(joint.labels),
             fold=partial(fold, self.pivots) if self.pivots else None,
-            serial=joint.cost.width == ALONE and not inner,
+            threaded=self.maps.threaded,
         ).in_one_labelling()
 
     def with_gradients(self) -> Space:
@@ -208,7 +216,7 @@ class View:
         shared = self.fixed, before(*arguments), jax.device_put(self.outer)
 
         def follow(walk: Walk) -> Passage:
-            return jax.tree.map(np.asarray, program(*self.resident, shared, walk))
+            return jax.tree.map(np.asarray, program(*arguments[:2], shared, walk))
 
         space = with_walk(replace(space, work=GRADIENT * self.work), follow)
         return space.in_one_labelling()

@@ -12,6 +12,7 @@ from cvi.correct.exchange import mixed_latents
 from cvi.correct.joint.collapsed import correct_collapsed, on_grid
 from cvi.correct.joint.fenced import is_fenced_in, weigh_fenced
 from cvi.correct.joint.outcome import Outcome, as_draws, as_gaussian, has_closed_form
+from cvi.correct.joint.probe import HostProbe
 from cvi.correct.joint.view import GRADIENT, View
 from cvi.correct.moves import unvisited
 from cvi.correct.space import Space
@@ -62,6 +63,8 @@ def first_maps(view: View) -> list[tuple[Wrapped, tuple]]:
         and len(view.outer.mean)
     ):
         return [(maps.stake, (*leading, view.outer.mean, view.probes, view.probes[0]))]
+    if maps.joint.outer.size and is_large(view) and isinstance(maps.probe, HostProbe):
+        return [maps.probe.call(*leading, points[0])]
     if maps.joint.outer.size:
         program = maps.probe if is_large(view) else maps.evaluate
         return [(program, (*leading, None, points))]
