@@ -22,7 +22,7 @@ QUARTER_TURN = np.pi / 2  # In this time, a standard normal forgets where it was
 MANY, LONG_STEP = 300, 0.3
 CALL = 3e4  # The work that a step costs, whatever it computes.
 # One call makes as many transitions as have this much work in a step, up to so many.
-WALK_WORK, MAX_WALK = 1e7, 40
+WALK_WORK, MAX_WALK = 5e7, 40
 DEAR = 3e4  # The work of a gradient from which two threads share the chains.
 # The numbers and transitions behind a metric.
 MAX_RECENT, FEWEST_RECENT = 2_000_000, 24

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the tim
 
 # LLVM's level 1 runs as fast as its default. It takes a millisecond for each equation,
 # which two cores share, and saves a nanosecond for each element that is computed.
+LEVEL = "xla_backend_optimization_level"
 REPAID = 4e5  # Elements for each equation.
 FEW, MANY = 4, 150  # Calls in a fit: of a check, and of a step.
 TRIPS = 4  # Of a `while` loop, most of which are short searches.
@@ -32,31 +33,35 @@ Ahead = Callable[[], list[tuple[Any, tuple]]]  # Lists calls for `precompile`.
 
 @dataclass(eq=False)
 class Jitted:
-    """`jax.jit`, optimised if so many calls like the first would repay that."""
+    """`jax.jit`, optimised if so many calls would repay that.
+
+    The choice is made once for each structure of arguments, from the first such call.
+    """
 
     function: Callable[..., Tree]
     calls: float
     options: dict[str, Any]
-    chosen: Wrapped | None = None
+    chosen: dict[Hashable, Wrapped] = field(default_factory=dict)
+    ready: dict[Hashable, Wrapped] = field(default_factory=dict)  # Called before.
     job: Future | None = None  # In which it is being compiled ahead.
-    called: bool = False
     first: Lock = field(default_factory=Lock)  # So that two threads compile it once.
 
     def choose(self, *args: Tree) -> Wrapped:
-        if self.chosen is None:
+        if (key := jax.tree.structure(args)) not in self.chosen:
             traced = jax.jit(self.function, **self.options).trace(*args)
             equations, elements = extent(traced.jaxpr.jaxpr)
             level = int(self.calls * max(elements, 1) > REPAID * equations)
-            flags = QUICK | {"xla_backend_optimization_level": level}
-            self.chosen = jax.jit(self.function, compiler_options=flags, **self.options)
-        return self.chosen
+            flags = {"compiler_options": QUICK | {LEVEL: level}}
+            self.chosen[key] = jax.jit(self.function, **flags, **self.options)
+        return self.chosen[key]
 
     def __call__(self, *args: Tree) -> Tree:
-        if self.called:
-            return self.choose(*args)(*args)
+        if program := self.ready.get(key := jax.tree.structure(args)):
+            return program(*args)
         with self.first:
             wait([self.job] if self.job else [])  # Any error shows again in the call.
-            result, self.called, self.job = self.choose(*args)(*args), True, None
+            result = (program := self.choose(*args))(*args)
+            self.ready[key], self.job = program, None
         return result
 
     def trace(self, *args: Tree) -> Traced:

@@ -73,7 +73,7 @@ class Members(Part):
             return jax.device_get(jax.jit(self.family.distribution)(np.array(self.eta)))
 
 
-@partial(jit, work=0, static_argnums=0)
+@partial(jit, calls=0, static_argnums=0)
 def log_density(family: Family, eta: Array, x: Array) -> Array:
     return jnp.reshape(family.distribution(eta).log_prob(x), (len(x), -1)).sum(axis=1)
 

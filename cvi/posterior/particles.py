@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -149,7 +150,7 @@ def resample(weights: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarra
     return np.searchsorted(np.cumsum(weights)[:-1], levels, side="right")
 
 
-@jit
+@partial(jit, calls=np.inf)
 def correlate(precisions: PrecisionFactor, noise: Array) -> Array:
     """Draw around zero, with several rows of noise for each precision."""
     return jax.vmap(lambda p, rows: jax.vmap(p.correlate)(rows))(precisions, noise)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -107,6 +106,6 @@ def test_a_move_blends_natural_parameters_and_knows_its_kl(seed, rate):
 
 
 def test_averaging_draws_are_standard_normal():
-    draws = Target("z", 3, 20_000, 1, jnp.sum).noise(jax.random.key(0), True).points
+    draws = Target("z", 3, 20_000, 1, jnp.sum).noise(0, True).points
     np.testing.assert_allclose(np.cov(draws.T), np.eye(3), atol=0.02)
     np.testing.assert_allclose(np.mean(draws**4, axis=0), 3, atol=0.15)
