@@ -93,7 +93,7 @@ class Block(ABC):
     def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
         """Sum the messages to this block."""
 
-    def pieces(self, noise: Noise) -> list[Noise]:
+    def pieces(self, inputs: Inputs, noise: Noise) -> list[Noise]:
         """Parts of it that threads may measure apart, with results that run by row."""
         return [noise]
 

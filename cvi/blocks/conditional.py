@@ -301,6 +301,11 @@ def distances(
     return spread if pull is None else pull @ q.precision.solve(pull) / 2, spread
 
 
+def is_on_host(inputs: Inputs) -> bool:
+    """Whether there is a field, and the host factorises it."""
+    return FIELD in inputs.layout and inputs.layout[FIELD].on_host
+
+
 def extent(factor: Factor) -> tuple[int, ...]:
     """The shape of a Gaussian factor's residuals."""
     rows = factor.log_prob.shape + (1,) * len(factor.event_shape)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from cvi.blocks.block import Draw, Inputs, Q
+from cvi.blocks.conditional import is_on_host
 from cvi.blocks.family import FamilyBlock, Integrand, Parameters
 from cvi.blocks.gaussian import (
     FIRST_SCALE,
@@ -74,8 +75,9 @@ class OuterBlock(GaussianBlock):
         mean = starting_point(self.joint, inputs.data, rng, attempt)
         return Gaussian.around(mean, FIRST_SCALE)
 
-    def pieces(self, noise: Frames) -> list[Frames]:
-        count = 1 + (len(noise.points) * self.joint.cost.work > HALVED)
+    def pieces(self, inputs: Inputs, noise: Frames) -> list[Frames]:
+        dear = len(noise.points) * self.joint.cost.work > HALVED
+        count = 1 + (dear and not is_on_host(inputs))  # There Python's lock is held.
         return [noise._replace(points=x) for x in np.split(noise.points, count)]
 
     def others(self, q: Q, key: Array, pairs: int) -> Values:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -17,35 +17,45 @@ from cvi.engine.control import State
 from cvi.engine.step import Engine, Info, Pass
 
 
+class Question(NamedTuple):
+    """What an estimate depends on."""
+
+    held: list[Any]  # The inputs and q's arrays, which may be large.
+    noise: list[Any]
+
+    def repeats(self, other: "Question") -> bool:
+        same = all(map(operator.is_, self.held, other.held))
+        return same and all(map(np.array_equal, self.noise, other.noise))
+
+
 @dataclass(eq=False)
 class Hosted:
     """A block whose `measure` is compiled, and which remembers its last estimate.
 
-    So a step of a lone block begins with the estimate that tested the step before it.
+    If nothing else has moved, a step begins with the one that tested the step before.
     """
 
     block: Block
     program: Callable[..., Tree]
-    last: tuple[list[Any], Estimate] | None = None  # With the arrays that it read.
+    last: tuple[Question, Estimate] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.block, name)
 
     def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
-        read = [inputs, *jax.tree.leaves((q if self.block.sites else (), noise))]
-        if not (self.last and all(map(operator.is_, read, self.last[0]))):
+        held = jax.tree.leaves(q if self.block.sites else ())
+        asked = Question([inputs, *held], jax.tree.leaves(noise))
+        if not (self.last and asked.repeats(self.last[0])):
             self.last = None  # Its arrays may be large.
-            self.last = (
-                read,
-                self.block.digest(q, noise, self.measure(inputs, q, noise)),
-            )
+            measured = self.measure(inputs, q, noise)
+            self.last = asked, self.block.digest(q, noise, measured)
         return self.last[1]
 
     def measure(self, inputs: Inputs, q: Q, noise: Noise) -> Tree:
         def measure(piece: Noise) -> Tree:
             return jax.block_until_ready(self.program(inputs, q, piece))
 
-        if len(pieces := self.block.pieces(noise)) == 1:
+        if len(pieces := self.block.pieces(inputs, noise)) == 1:
             return self.program(inputs, q, noise)
         return jax.tree.map(lambda *x: np.concatenate(x), *on_threads(measure, pieces))
 
@@ -82,7 +92,7 @@ class HostPass:
         return {
             x.name: (
                 self.programs[x.name],
-                (inputs, q, x.pieces(x.noise(key, False))[0]),
+                (inputs, q, x.pieces(inputs, x.noise(key, False))[0]),
             )
             for x in blocks
         }

@@ -37,7 +37,7 @@ class Search:
     report: Callable[[int, Climb], None] = lambda start, climb: None
     climbs: list[Climb] = field(default_factory=list)
     # Whether a start approaches on one set of draws. Each step then begins at the
-    # points that the last one tried, which halves the work if those are remembered.
+    # points that the last one tried, which halves the work.
     keeps_draws: bool = False
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvi.blocks.angles import TURNS
-from cvi.blocks.conditional import FIELD
+from cvi.blocks.conditional import FIELD, is_on_host
 from cvi.blocks.joint import OUTER
 from cvi.blocks.relabel import mixture_labels
 from cvi.blocks.starts import AT_RANDOM
@@ -23,7 +23,7 @@ from cvi.graph.check.audit import Audit
 from cvi.graph.check.diagnose import refuse_underivable
 from cvi.infer.approach import approach
 from cvi.infer.effort import count_starts
-from cvi.infer.program import Program, is_on_host
+from cvi.infer.program import Program
 from cvi.infer.progress import Progress
 from cvi.infer.relay import sow
 from cvi.infer.resume import resume
@@ -47,7 +47,7 @@ def make_search(
     if minibatch := route.minibatch:
         runner = passes = passes_for(plan.model, minibatch.batched, plan)
         kind = partial(BatchSearch, passes=passes, batch_inputs=minibatch.inputs)
-    # The host remembers its factors, and only pseudo-observations would change them.
+    # Each estimate is dear, and only pseudo-observations would outdate the last one.
     field = plan.joint.field
     remembered = bool(field and not field.likelihoods and is_on_host(route.inputs))
     settings = route.inputs, rng, max_steps, step_size, one_step

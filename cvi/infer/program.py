@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from jax.sharding import Mesh
 
 from cvi.blocks.block import Inputs, Q
-from cvi.blocks.conditional import FIELD
+from cvi.blocks.conditional import FIELD, is_on_host
 from cvi.blocks.params import ParamBlock
 from cvi.correct.joint.maps import Maps
 from cvi.devices.compile import jit
@@ -92,10 +92,6 @@ def frugal(model: Model, program: Program) -> Program:
     """For steps that are costly, and so had better be few."""
     engine = replace(program.engine, controller=program.engine.controller.frugal())
     return Program.of(program.plan, engine, 2 * ESTIMATES)
-
-
-def is_on_host(inputs: Inputs) -> bool:
-    return FIELD in inputs.layout and inputs.layout[FIELD].on_host
 
 
 def prepare(reading: Reading, choices: Choices) -> tuple[Program, Inputs]:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.stages import Wrapped
 
 from cvi.blocks.block import Inputs, Q
-from cvi.blocks.conditional import FIELD
+from cvi.blocks.conditional import is_on_host
 from cvi.blocks.joint import Joint
 from cvi.blocks.summary import concentrate, log_fitted, summarise
 from cvi.correct.exchange import sums
@@ -112,14 +112,7 @@ class Maps:
                 return (density + log_det, values), slopes
 
             # Long rows go one chain at a time, and so stay in the processor's cache.
-            batch = batch_size(
-                joint.cost.width
-                * (
-                    1 / 4
-                    if inputs.layout.get(FIELD) and inputs.layout[FIELD].on_host
-                    else 4
-                )
-            )
+            batch = batch_size(joint.cost.width * (1 / 4 if is_on_host(inputs) else 4))
             return transitions(partial(batched, at, batch=batch), len(mean), walk)
 
         both = self.compile(before, 1), self.compile(follow, np.inf)
