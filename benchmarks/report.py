@@ -78,6 +78,11 @@ def summary(records: list[Record]) -> Record:
             row[f"{clock} speed-up: median (least; cases)"] = (
                 f"{figure(np.median(ratios))} ({figure(min(ratios))}; {len(ratios)})"
             )
+            row[f"{clock}: slower on"] = sum(ratio < 1 for ratio in ratios)
+    if sizes := [r["ess"] for r in records if "ess" in r]:
+        row["ESS: median (least)"] = (
+            f"{figure(np.median(sizes))} ({figure(min(sizes))})"
+        )
     return row
 
 

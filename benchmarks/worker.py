@@ -123,10 +123,8 @@ def main() -> None:
     options = parser().parse_args(arguments)
     cap_memory(options.memory)
     cases, methods = catalogue(options)
-    case, reference = (
-        cases[case_name],
-        store.reference_path(options, case_name, cases[case_name]),
-    )
+    case = cases[case_name]
+    reference = store.reference_path(options, case_name, case)
     if method_name == REFERENCE:
         store.write(reference, long_run(case.model, case.load(), case.funnels))
         return

@@ -51,8 +51,8 @@ class Jitted:
             traced = jax.jit(self.function, **self.options).trace(*args)
             equations, elements = extent(traced.jaxpr.jaxpr)
             level = int(self.calls * max(elements, 1) > REPAID * equations)
-            flags = {"compiler_options": QUICK | {LEVEL: level}}
-            self.chosen[key] = jax.jit(self.function, **flags, **self.options)
+            options: Any = self.options | {"compiler_options": QUICK | {LEVEL: level}}
+            self.chosen[key] = jax.jit(self.function, **options)
         return self.chosen[key]
 
     def __call__(self, *args: Tree) -> Tree:

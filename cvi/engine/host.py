@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from cvi.blocks.block import Block, Estimate, Inputs, Noise, Q
+from cvi.blocks.constants import Constants
 from cvi.devices.arrays import Tree
 from cvi.devices.compile import MANY, jit
 from cvi.devices.threads import on_threads
@@ -43,7 +44,7 @@ class Hosted:
         return getattr(self.block, name)
 
     def estimate(self, inputs: Inputs, q: Q, noise: Noise) -> Estimate:
-        held = jax.tree.leaves(q if self.block.sites else ())
+        held = jax.tree.leaves(() if isinstance(self.block, Constants) else q)
         asked = Question([inputs, *held], jax.tree.leaves(noise))
         if not (self.last and asked.repeats(self.last[0])):
             self.last = None  # Its arrays may be large.

@@ -7,6 +7,8 @@ import pytest
 pytest.importorskip("matplotlib")
 
 from benchmarks.__main__ import main
+from benchmarks.cases import suite_cases
+from benchmarks.methods import METHODS
 from tests.tiers import tiered
 
 PLUGIN = """
@@ -89,16 +91,23 @@ def test_caps_and_failures_are_recorded(run):
 @pytest.mark.parametrize(
     "method",
     tiered(
-        ["nuts", "normal", "full_rank", "laplace", "pathfinder"],
+        ["nuts", "nutpie", "normal", "full_rank", "laplace", "pathfinder"],
         slow=["nuts", "normal"],
     ),
 )
 def test_each_peer_fits_a_gaussian_and_is_timed_compiled(run, method):
-    if method == "pathfinder":
-        pytest.importorskip("blackjax")
+    for module in METHODS[method].imports:
+        pytest.importorskip(module)
     record = run(f"--methods {method}")[method]
     assert record["reference_grade"], record
     assert record["recompilations"] == 0
+    assert not METHODS[method].chain or 100 < record["ess"] < 3000
+
+
+def test_the_suite_gives_its_groups_with_their_references(shared):
+    cases = suite_cases(shared / "suite")
+    assert {case.group for case in cases.values()} == {"cases", "frontier", "applied"}
+    assert all((x.references / f"{name}.json").exists() for name, x in cases.items())
 
 
 @pytest.mark.slow

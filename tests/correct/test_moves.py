@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from cvi.correct.chains import in_halves
 from cvi.correct.evidence import bridge
 from cvi.correct.metric import Metric
 from cvi.correct.record import Record
 from cvi.correct.shear import Shear
 from cvi.correct.space import Points
+from cvi.correct.walk import Stance, Throws, Walk, transitions
 from tests.correct.spaces import corrector, log_gamma, moved
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -126,3 +130,17 @@ def test_a_shear_is_learnt_and_its_gradient_is_that_of_the_change_of_variables()
         for x in (Shear.none(32, 2), found)
     )
     assert after < before / 50
+
+
+def test_chains_walk_alike_on_two_threads(x64):
+    one = jax.value_and_grad(lambda u: (log_gamma(u[None])[0], {"x": u}), has_aux=True)
+    program = jax.jit(partial(transitions, jax.vmap(one), 0))
+    rng = np.random.default_rng(0)
+    (height, _), slopes = jax.vmap(one)(noise := rng.normal(size=(8, 3)))
+    start = Stance(noise, np.asarray(height), np.asarray(slopes), np.full(8, 0.4))
+    throws = Throws.none(5, 8, 3).fill(rng, np.zeros(5))
+    walk = Walk(start, throws, np.array(5), Metric.standard(3), 1.5, 1.5, False)
+    halved, whole = in_halves(program, walk), program(walk)
+    assert whole.accepted.any()
+    for a, b in zip(*map(jax.tree.leaves, (halved, whole)), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-10)

@@ -160,3 +160,18 @@ def test_a_loaded_fit_leaves_a_captured_index_in_its_owners_precision(tmp_path):
     np.testing.assert_allclose(
         draws.mean(0), fit.marginal("effect").mean[group], 0, 0.2
     )
+
+
+def test_a_fit_holds_one_copy_of_its_data_which_their_owner_cannot_change():
+    def regression(x, y):
+        w = numpyro.sample("w", dist.Normal(0, 1))
+        numpyro.sample("y", dist.Normal(w * x, 1), obs=y)
+
+    room = np.arange(48.0)
+    x = room[-room.ctypes.data % 64 // 8 :][:20]  # Aligned, so JAX would share it.
+    before = x.copy()
+    source = cvi.CVI(regression, progress_bar=False).run(KEY, x, np.ones(20))._source
+    x[:] = 0
+    held = source.arguments[0][0]
+    np.testing.assert_array_equal(held, before)
+    assert any(np.shares_memory(held, other) for other in source.data)
