@@ -4,9 +4,8 @@ Its label is never stored, whether the model sums over it, as in `theta @ beta`,
 samples it. Only the outcomes that were observed are computed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -69,16 +68,6 @@ class Counts(Expected):
             if length != x.shape[axis]:
                 return jnp.take(x, rows, axis, mode="clip")
         return x
-
-    @cached_property
-    def total(self) -> Callable[..., Array]:
-        def total(
-            data: Data, values: Values, parameters: Parameters, listed: Entries | None
-        ) -> Array:
-            beliefs = {n: Belief(self.forms[n], *x) for n, x in parameters.items()}
-            return self.integrate(data, values, beliefs, set(), listed)
-
-        return jax.jit(total)
 
     def integrate(
         self,

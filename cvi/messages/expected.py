@@ -7,7 +7,7 @@ of it; else it enters through its moments; and only if those fail is it sampled.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -66,10 +66,12 @@ class Expected:
         return self.total(data, values, random)
 
     @cached_property
-    def total(self) -> Callable[[Data, Values, Parameters], Array]:
-        def total(data: Data, values: Values, parameters: Parameters) -> Array:
-            beliefs = {n: Belief(self.forms[n], *x) for n, x in parameters.items()}
-            return self.integrate(data, values, beliefs, set())
+    def total(self) -> Callable[..., Array]:
+        """`integrate`, traced once; `more` is what a subclass's takes besides."""
+
+        def total(data: Data, values: Values, given: Parameters, *more: Any) -> Array:
+            beliefs = {n: Belief(self.forms[n], *x) for n, x in given.items()}
+            return self.integrate(data, values, beliefs, set(), *more)
 
         return jax.jit(total)
 
