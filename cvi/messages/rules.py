@@ -44,10 +44,9 @@ def times(count: Array, log: Array) -> Array:
     return count * jnp.where(count == 0, 0.0, log)
 
 
-def event_sum(x: Array, like: Node, ndim: int = 1) -> Array:
-    """Sum a compact array over the last axes of a node."""
-    full = expand(x, x.shape[:-ndim] + like.shape[-ndim:])
-    return full.sum(tuple(range(-ndim, 0)))
+def event_sum(x: Array, like: Node) -> Array:
+    """Sum a compact array over the last axis of a node."""
+    return expand(x, x.shape[:-1] + like.shape[-1:]).sum(-1)
 
 
 @rule(dist.BernoulliProbs, value=0, probs=0)
