@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvi.correct.shear import Shear
+from cvi.devices.either import xp
 
 # Correlations are learnt among so many coordinates or, of more or after a shear, the
 # leading few: a dense metric costs their square at every step, and their cube to fit.
@@ -19,7 +20,7 @@ PRIOR_DRAWS = 5  # How many draws q's own standard normal counts for.
 class Metric(NamedTuple):
     """v = centre + scale · R z, where the symmetric R acts on the leading entries.
 
-    The noise u is v, or its shear. The methods take rows of NumPy's arrays or of JAX's.
+    The noise u is v, or its shear. The methods take rows, on the host or in a trace.
     """
 
     centre: np.ndarray
@@ -88,7 +89,7 @@ def leading(x: Any, matrix: Any) -> Any:
     if len(matrix) == x.shape[1]:
         return x @ matrix
     parts = [x[:, : len(matrix)] @ matrix, x[:, len(matrix) :]]
-    return x.__array_namespace__().concat(parts, axis=1)
+    return xp.concat(parts, axis=1)
 
 
 def power(matrix: np.ndarray, exponent: float) -> np.ndarray:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cvi.devices.either import xp
+
 MAX_CURVED = 4  # With no more entries of θ, their products are features too.
 MAX_LINEAR = 40  # With more, a warm-up has too few draws.
 REACH = 4.0  # The sds of q(θ) at which the features level off.
@@ -17,7 +19,7 @@ ON_AVERAGE, ALONE = 2.0, 16.0
 
 
 class Shear(NamedTuple):
-    """It acts on rows, NumPy's or JAX's, whose leading entries are θ and stay."""
+    """It acts on rows whose leading entries are θ and stay; on the host or traced."""
 
     shifts: Any  # B, by feature and entry of the field.
     stretches: Any  # C.
@@ -51,11 +53,11 @@ class Shear(NamedTuple):
         return x[:, :outer], x[:, outer:], phi @ self.shifts, phi @ self.stretches
 
     def apply(self, x: Any) -> Any:
-        xp, (theta, v, shift, log) = x.__array_namespace__(), self.parts(x)
+        theta, v, shift, log = self.parts(x)
         return xp.concat([theta, shift + xp.exp(log) * v], axis=1)
 
     def undo(self, noise: Any) -> Any:
-        xp, (theta, u, shift, log) = noise.__array_namespace__(), self.parts(noise)
+        theta, u, shift, log = self.parts(noise)
         return xp.concat([theta, (u - shift) * xp.exp(-log)], axis=1)
 
     def log_jacobian(self, noise: Any) -> Any:
@@ -63,14 +65,13 @@ class Shear(NamedTuple):
 
     def pull(self, noise: Any, slopes: Any) -> Any:
         """A gradient in u, as that in v of the same density and the log Jacobian."""
-        xp, (theta, u, shift, log) = noise.__array_namespace__(), self.parts(noise)
+        theta, u, shift, log = self.parts(noise)
         own, g = slopes[:, : theta.shape[1]], slopes[:, theta.shape[1] :]
         by_feature = g @ self.shifts.T + (g * (u - shift) + 1) @ self.stretches.T
         return xp.concat([own + through(theta, by_feature), g * xp.exp(log)], axis=1)
 
 
 def features(theta: Any) -> Any:
-    xp = theta.__array_namespace__()
     t = REACH * xp.tanh(theta / REACH)
     if theta.shape[1] > MAX_CURVED:
         return t
@@ -79,7 +80,7 @@ def features(theta: Any) -> Any:
 
 def through(theta: Any, slopes: Any) -> Any:
     """A gradient in the features, as one in θ."""
-    size, t = theta.shape[1], theta.__array_namespace__().tanh(theta / REACH)
+    size, t = theta.shape[1], xp.tanh(theta / REACH)
     total = slopes[:, :size]
     if size <= MAX_CURVED:
         square = slopes[:, size:].reshape(-1, size, size)
