@@ -1,9 +1,9 @@
 """Gaussian precision structures behind one interface."""
 
-from cvi.linalg.choose import SMALL, Pattern, choose_structure
+from cvi.linalg.choose import SMALL, choose_structure
 from cvi.linalg.dense import Dense
 from cvi.linalg.interface import PrecisionFactor, Structure
-from cvi.linalg.rows import Rows
+from cvi.linalg.rows import Pattern, Rows
 
 __all__ = [
     "SMALL",

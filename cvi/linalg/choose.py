@@ -1,7 +1,6 @@
 """Chooses the cheapest structure for a sparsity pattern, on the host."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,11 +10,12 @@ from cvi.linalg.dense import Dense
 from cvi.linalg.dual import Dual, is_diagonal
 from cvi.linalg.interface import Structure
 from cvi.linalg.ordering import coupling_graph, label_groupings, layouts
+from cvi.linalg.rows import Pattern
 from cvi.linalg.sparse.elimination import Elimination
 from cvi.linalg.sparse.structure import Sparse
 from cvi.linalg.sparse.supernodes import MOVE, PER_LATENT
 from cvi.linalg.thinned import Groupings, Thinned
-from cvi.linalg.updated import Updated, are_wide
+from cvi.linalg.updated import Updated, is_wide
 
 SMALL = 48  # Up to this size a dense factor is cheap, and it compiles fastest.
 TINY = 16  # The same, against a diagonal.
@@ -28,20 +28,6 @@ MAX_FACTOR_ENTRIES = 50_000_000  # In one array of a structured factorisation: 4
 # since the pairs that it couples grow as the square of its width.
 _WIDE = 256
 HOST = 1e7  # The flops that fit in the time of a factorisation's calls to the host.
-
-
-class Pattern(NamedTuple):
-    """Where one term's `Rows` may be nonzero, and whether it is a latent's prior."""
-
-    columns: tuple[int, ...]
-    index: np.ndarray
-    prior: bool
-    bundled: bool = False
-
-    @property
-    def wide(self) -> bool:
-        width = len(self.columns) + self.index.shape[1]
-        return not self.bundled and are_wide(len(self.index), width)
 
 
 def choose_structure(patterns: Sequence[Pattern], size: int) -> Structure | None:
@@ -81,7 +67,7 @@ def _updated(
     patterns: Sequence[Pattern], size: int, choose: Callable[..., Structure | None]
 ) -> Updated | None:
     """The best structure for the narrow rows, if there are wide ones as well."""
-    wide, narrow = ([p for p in patterns if p.wide == x] for x in (True, False))
+    wide, narrow = ([p for p in patterns if is_wide(p) == x] for x in (True, False))
     rank = sum(len(p.index) for p in wide)
     if not (wide and narrow) or rank * size > MAX_FACTOR_ENTRIES / 10:
         return None

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,15 @@ from cvi.devices.arrays import AnyArray
 from cvi.devices.evenly import extend, missing_rows
 
 MAX_UNROLLED = 4  # The longest sum that is written out; the code grows with it.
+
+
+class Pattern(NamedTuple):
+    """Where one term's `Rows` may be nonzero, and whether it is a latent's prior."""
+
+    columns: tuple[int, ...]
+    index: np.ndarray
+    prior: bool
+    bundled: bool = False
 
 
 @jax.tree_util.register_dataclass

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from cvi.linalg.dense import checked_cholesky, diagonal_of, solve_lower
 from cvi.linalg.interface import PrecisionFactor, Structure, Term, Wrapper
-from cvi.linalg.rows import Rows, SummedRows, gather, inner, sum_of
+from cvi.linalg.rows import Pattern, Rows, SummedRows, gather, inner, sum_of
 
 NARROW = 48  # A row with up to this many latents makes a clique that costs little.
 ASPECT = 4  # Wide rows are at least this many times as long as they are many.
@@ -124,14 +124,10 @@ class Updated(Wrapper):
         return Rows(value[:, :0], (), index, value, self.size)
 
 
-def are_wide(count: int, width: int) -> bool:
-    """Whether a term of so many rows, each with so many latents, is kept apart."""
-    return width > NARROW and 0 < ASPECT * count <= width
-
-
-def is_wide(rows: Rows) -> bool:
-    width = len(rows.columns) + rows.index.shape[1]
-    return not rows.bundled and are_wide(len(rows.index), width)
+def is_wide(rows: Rows | Pattern) -> bool:
+    """Whether a term has so few rows, and each so many latents, as to be kept apart."""
+    count, width = len(rows.index), len(rows.columns) + rows.index.shape[1]
+    return not rows.bundled and width > NARROW and 0 < ASPECT * count <= width
 
 
 def _root(x: Array) -> Array:
