@@ -35,7 +35,7 @@ from cvi.plan.joint import (
 from cvi.plan.labels import can_condition, state_check
 from cvi.plan.structure import StructureFinder
 from cvi.plan.table import CLOSED_FORM, FactorRow, Table
-from cvi.plan.topics import counts_of, fold, is_tempered, large_tables
+from cvi.plan.topics import counts_of, fold, has_large_tables, is_tempered
 
 Groups = Sequence[Sequence[str]] | None
 
@@ -263,7 +263,7 @@ def is_better_cut(
 
 def is_topic_model(model: Model, names: tuple[str, ...], choices: Choices) -> bool:
     """Whether a connected set is one that is too large to correct."""
-    if len(large_tables(model, names)) < 2:
+    if not has_large_tables(model, names):
         return False
     blocks = by_family(model, names, choices)
     return any(block.rough for block in fold(blocks)) if blocks else False

@@ -21,15 +21,16 @@ from cvi.plan.factorised import Factorised
 SMALL_TABLE = 30
 
 
-def large_tables(model: Model, names: Iterable[str]) -> list[str]:
+def has_large_tables(model: Model, names: Iterable[str]) -> bool:
+    """Whether two or more of these latents are large tables of proportions."""
     latents = (model.latents[name] for name in names)
     tables = (x for x in latents if same_support(x.support, constraints.simplex))
-    return [x.name for x in tables if math.prod(x.free_shape or ()) > SMALL_TABLE]
+    return sum(math.prod(x.free_shape or ()) > SMALL_TABLE for x in tables) > 1
 
 
 def is_rough(term: Expected) -> bool:
     """Whether a term is that of a topic model which is too large to correct."""
-    return isinstance(term, Counts) and len(large_tables(term.model, term.forms)) > 1
+    return isinstance(term, Counts) and has_large_tables(term.model, term.forms)
 
 
 def fold(plan: Factorised) -> tuple[FamilyBlock, ...]:
