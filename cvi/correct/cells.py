@@ -50,15 +50,12 @@ class Chart(NamedTuple):
         moved = {site for x in self.relabellings for site in x.sites}
         parts = [values[site] for site in self.sites if site not in moved]
         for relabelling in self.relabellings:
-            rows, classes = (
-                relabelling.components(values),
-                np.array(relabelling.classes),
-            )
+            rows = relabelling.components(values)
+            classes = np.array(relabelling.classes)
             for alike in (rows[:, classes == x] for x in np.unique(classes)):
                 parts += [xp.sort(alike, axis=1), pairings(alike.clip(-VAST, VAST))]
-        return xp.concat([x.reshape(n, x.size // n) for x in parts], axis=1).clip(
-            -VAST, VAST
-        )
+        columns = [x.reshape(n, x.size // n) for x in parts]
+        return xp.concat(columns, axis=1).clip(-VAST, VAST)
 
 
 def pairings(components: Any) -> Any:
