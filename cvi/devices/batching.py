@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from cvi.devices.arrays import Tree
 
@@ -44,7 +44,7 @@ def batched(function: Callable[[Tree], Tree], xs: Tree, batch: int) -> Tree:
 def lapack_work(jaxpr: Jaxpr, mapped: Sequence[bool]) -> tuple[int, list[bool]]:
     """The rough flops of the largest call to LAPACK, and which results are mapped.
 
-    A matrix that no `mapped` input reaches takes one call for a whole batch.
+    A lone matrix that no `mapped` input reaches takes one call for a whole batch.
     """
     varying, found = set(itertools.compress(jaxpr.invars, mapped)), [0]
 
@@ -60,8 +60,27 @@ def lapack_work(jaxpr: Jaxpr, mapped: Sequence[bool]) -> tuple[int, list[bool]]:
             else:
                 work, _ = lapack_work(body, [any(operands)] * len(body.invars))
             found.append(work)
-        if name in LAPACK and operands[0]:
-            shapes: list[tuple] = [getattr(x.aval, "shape", ()) for x in eqn.invars]
-            found.append(max(map(math.prod, shapes)) * shapes[0][-1])
+        if name in LAPACK and (operands[0] or (any(operands) and is_stack(eqn))):
+            found.append(flops(eqn))
         varying.update(itertools.compress(eqn.outvars, results))
     return max(found), marks(jaxpr.outvars)
+
+
+def can_hang(jaxpr: Jaxpr) -> bool:
+    """Whether it has a call to LAPACK that would wait for XLA's other threads."""
+    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in LAPACK)
+    bodies = (x for eqn in jaxpr.eqns for x in jaxprs_in_params(eqn.params))
+    large = (is_stack(eqn) and flops(eqn) > SERIAL_WORK for eqn in calls)
+    return LAPACK_CAN_DEADLOCK and (any(large) or any(map(can_hang, bodies)))
+
+
+def is_stack(eqn: JaxprEqn) -> bool:
+    return math.prod(shapes_of(eqn)[0][:-2]) > 1
+
+
+def flops(eqn: JaxprEqn) -> int:
+    return max(map(math.prod, shapes := shapes_of(eqn))) * shapes[0][-1]
+
+
+def shapes_of(eqn: JaxprEqn) -> list[tuple[int, ...]]:
+    return [getattr(x.aval, "shape", ()) for x in eqn.invars]

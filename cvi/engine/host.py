@@ -66,13 +66,14 @@ class Hosted:
 
 @dataclass(frozen=True)
 class HostPass:
-    """A pass, with a program for each block that reads the model.
-
-    It remembers its last inputs, so each fit takes a copy, by `dataclasses.replace`.
-    """
+    """A pass, with a program for each block that reads the model."""
 
     engine: Engine
     programs: Mapping[str, Any]
+
+    def fresh(self) -> "HostPass":
+        """A copy for one fit, since it remembers the inputs of its last estimates."""
+        return replace(self)
 
     @cached_property
     def hosted(self) -> Engine:

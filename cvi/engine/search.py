@@ -1,7 +1,7 @@
 """Climb from several starts through one compiled step, and keep the best."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Search:
 
     def __post_init__(self) -> None:
         if isinstance(self.one_pass, HostPass):
-            self.one_pass = replace(self.one_pass)
+            self.one_pass = self.one_pass.fresh()
 
     @property
     def best(self) -> Climb:

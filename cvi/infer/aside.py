@@ -178,7 +178,7 @@ class StageAside(Stage):
                 np.random.default_rng(round(float(clock))),
             )
             bits = rng.integers(2**32, size=(len(before.q), 2), dtype=np.uint32)
-            after, info = replace(program)(self.holding(data), before, bits, step_size)
+            after, info = program.fresh()(self.holding(data), before, bits, step_size)
             return Raveled.of(after), np.asarray(info.shares).sum()
 
         return call_aside(step, (state, np.zeros(())), self.inputs.data, state, clock)

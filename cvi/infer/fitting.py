@@ -90,9 +90,9 @@ def fit_q(
 ) -> View | None:
     """The best q, or None if no start has an ELBO."""
     program, plan, inputs = route.program, route.program.plan, search.inputs
-    hosted = inputs.layout[FIELD].cost / 4 if is_on_host(inputs) else 0
+    factoring = inputs.layout[FIELD].cost / 4 if is_on_host(inputs) else 0
     asked = settings.num_starts
-    least, most = count_starts(plan, asked, hosted)
+    least, most = count_starts(plan, asked, factoring)
     try:
         progress.compiling(least)
         warm_up(route, search, audit)

@@ -13,7 +13,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 from scipy.special import expit
 
-from cvi.devices.compile import jit
+from cvi.devices.compile import at_level
 from cvi.families import Family
 from cvi.families.host import draw_members
 from cvi.graph.analyse.rewrite import split
@@ -73,7 +73,7 @@ class Members(Part):
             return jax.device_get(jax.jit(self.family.distribution)(np.array(self.eta)))
 
 
-@partial(jit, calls=0, static_argnums=0)
+@partial(at_level, optimised=False, static_argnums=0)
 def log_density(family: Family, eta: Array, x: Array) -> Array:
     return jnp.reshape(family.distribution(eta).log_prob(x), (len(x), -1)).sum(axis=1)
 

@@ -13,7 +13,7 @@ from jax import Array
 from numpyro.distributions.transforms import ReshapeTransform, ZeroSumTransform
 
 from cvi.devices.batching import batch_size
-from cvi.devices.compile import jit
+from cvi.devices.compile import at_level
 from cvi.graph.packing import Packing
 from cvi.linalg import PrecisionFactor
 from cvi.posterior.part import Draws, Part
@@ -150,7 +150,7 @@ def resample(weights: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarra
     return np.searchsorted(np.cumsum(weights)[:-1], levels, side="right")
 
 
-@partial(jit, calls=np.inf)
+@partial(at_level, optimised=True)
 def correlate(precisions: PrecisionFactor, noise: Array) -> Array:
     """Draw around zero, with several rows of noise for each precision."""
     return jax.vmap(lambda p, rows: jax.vmap(p.correlate)(rows))(precisions, noise)

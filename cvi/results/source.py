@@ -107,7 +107,7 @@ def snapshot(x: Any, copies: Data = ()) -> Any:
 
 
 def detach(x: Any) -> Any:
-    """On the host. `screen` has copied the arrays that are on one device."""
+    """On the host. Off a mesh, `screen` has made a fit's arrays its own already."""
     if not (isinstance(x, jax.Array) and x.is_fully_addressable and is_data(x)):
         return snapshot(x)
     return np.asarray(x) if len(x.devices()) == 1 else np.array(x)

@@ -26,3 +26,14 @@ def test_solves_with_one_matrix_stay_in_one_batch(monkeypatch):
         return batching.batched(lambda b: solve(matrix, b), sides, 8)
 
     assert "scan" not in str(jax.make_jaxpr(solved)(np.eye(60), np.ones((8, 60))))
+
+
+def test_a_fixed_stack_still_bounds_the_batch(monkeypatch):
+    monkeypatch.setattr(batching, "LAPACK_CAN_DEADLOCK", True)
+
+    def solved(stack, sides):
+        solve = jax.scipy.linalg.solve_triangular
+        return batching.batched(lambda b: solve(stack, b), sides, 8)
+
+    stack, sides = np.tile(np.eye(30), (40, 1, 1)), np.ones((8, 40, 30, 1))
+    assert "scan" in str(jax.make_jaxpr(solved)(stack, sides))

@@ -43,3 +43,15 @@ def test_threads_share_one_trace(ahead):
         precompile([(program, (np.zeros(3),))])
     assert on_threads(program, [np.full(3, float(i)) for i in range(4)]) == [0, 3, 6, 9]
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "alone"), [((60, 20, 20), True), ((2, 20, 20), False), ((99, 99), False)]
+)
+def test_large_stacks_of_matrices_run_one_at_a_time(monkeypatch, shape, alone):
+    """Two at once would take both of XLA's threads on two cores, and wait for ever."""
+    monkeypatch.setattr("cvi.devices.batching.LAPACK_CAN_DEADLOCK", True)
+    program, stack = jit(jnp.linalg.cholesky), 4 * np.eye(shape[-1]) + np.zeros(shape)
+    assert program.variant(stack).alone == alone
+    for root in on_threads(program, [stack] * 20):
+        np.testing.assert_allclose(root, stack / 2)
