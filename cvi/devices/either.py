@@ -69,8 +69,10 @@ def blank(function: Callable[..., Tree], *args: Tree) -> Tree:
 
 
 def keys_of(bits: Any) -> Any:
-    """A source of random numbers for each row of two words."""
-    return bits if on_host() else jax.random.wrap_key_data(bits, impl="threefry2x32")
+    """A source of random numbers for each row of two words. A list has its sources."""
+    if on_host() or isinstance(bits, list):
+        return bits
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 def normal(key: Any, shape: tuple[int, ...]) -> Any:

@@ -76,7 +76,7 @@ class HostPass:
         return replace(self)
 
     @cached_property
-    def hosted(self) -> Engine:
+    def own(self) -> Engine:
         blocks = (
             x if x.idle else cast(Block, Hosted(x, self.programs[x.name]))
             for x in self.engine.blocks
@@ -85,7 +85,7 @@ class HostPass:
 
     @np.errstate(all="ignore")
     def __call__(self, *arguments: Any) -> tuple[State, Info]:
-        return self.hosted.one_pass(*arguments)
+        return self.own.one_pass(*arguments)
 
     def calls(self, inputs: Inputs, q: Q) -> dict[str, tuple[Any, tuple]]:
         """The programs, slowest first, with arguments for which to compile them."""
@@ -102,7 +102,7 @@ class HostPass:
 
 def compile_pass(engine: Engine, calls: float = MANY) -> Pass:
     """Compile as little of it as its blocks allow."""
-    if engine.plate or not all(block.hosted for block in engine.blocks):
+    if not engine.hosted:
         return jit(engine.one_pass, calls)
     busy = (block for block in engine.blocks if not block.idle)
     return HostPass(engine, {block.name: jit(block.measure, calls) for block in busy})

@@ -22,6 +22,7 @@ from cvi.devices.sharded import (
 )
 from cvi.engine.control import State
 from cvi.engine.step import Engine, Info
+from cvi.engine.sweep import Drawn
 
 
 class SpreadPass:
@@ -34,14 +35,20 @@ class SpreadPass:
             return state, whole(info, mesh)
 
         self.program, self.mesh, self.rows = jit(sharded_pass), mesh, rows
+        self.engine = engine
 
     def place(self, state: State) -> State:
         return State(
             *(arrange(x, self.mesh, self.rows, shard, replicated) for x in state)
         )
 
-    def __call__(self, inputs: Inputs, state: State, *rest: Any) -> tuple[State, Info]:
-        return self.program(inputs, self.place(state), *rest)
+    def __call__(
+        self, inputs: Inputs, state: State, bits: Any, step_size: float
+    ) -> tuple[State, Info]:
+        if self.engine.hosted:  # So a key gives the fit that it gives on one device.
+            pairs = zip(self.engine.blocks, bits, strict=True)
+            bits = [Drawn(x.noise(key, False), x.noise(key, True)) for x, key in pairs]
+        return self.program(inputs, self.place(state), bits, step_size)
 
 
 def spread_jit(

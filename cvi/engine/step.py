@@ -82,6 +82,11 @@ class Engine:
         return cls(batched.globals, controller, batched.plate, batched.locals)
 
     @property
+    def hosted(self) -> bool:
+        """Whether it can step on the host."""
+        return not self.plate and all(block.hosted for block in self.blocks)
+
+    @property
     def scale(self) -> float:
         """The rows that one row of a batch stands for."""
         return self.plate.size / self.plate.batch if self.plate else 1.0

@@ -1,15 +1,16 @@
 """The sweep, which updates each block in turn; and sweeps that fit local blocks."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cvi.blocks.block import Block, Inputs, Q
+from cvi.blocks.block import Block, Inputs, Noise, Q
 from cvi.blocks.family import FamilyBlock
-from cvi.devices.either import xp
+from cvi.devices.either import select, xp
 from cvi.engine.update import Limits, Move, move
 
 LOCALS = "locals"  # The entry of the layout that holds the local blocks' starts.
@@ -17,6 +18,19 @@ LOCALS = "locals"  # The entry of the layout that holds the local blocks' starts
 # The most is scikit-learn's for the same job in its topic model.
 FEWEST_SWEEPS, MOST_SWEEPS = 20, 100
 ROW_TOLERANCE = 1e-3  # The KL per row of a sweep that leaves the locals settled.
+
+
+class Drawn(NamedTuple):
+    """A block's noise as the host draws it, for a compiled step that must match."""
+
+    approaching: Noise
+    averaging: Noise
+
+
+def noise_of(block: Block, key: Any, averaging: Any) -> Noise:
+    if isinstance(key, Drawn):
+        return select(averaging, key.averaging, key.approaching)
+    return block.noise(key, averaging)
 
 
 def sweep(
@@ -31,7 +45,7 @@ def sweep(
     for index, block in enumerate(blocks):
         own = limits.get(block.name, Limits())
         averaging = xp.asarray(own.averaging)
-        noise = None if keys is None else block.noise(keys[index], averaging)
+        noise = None if keys is None else noise_of(block, keys[index], averaging)
         moves[block.name] = move(block, inputs, q, noise, own)
         q[block.name] = moves[block.name].held
     return q, moves
