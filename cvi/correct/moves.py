@@ -27,6 +27,8 @@ WINDOWS = (12, 24, 40)  # Of the warm-up. Each ends with a new metric.
 SETTLE = 20  # The transitions that find the step for a new metric.
 FIRST_ROUND = 200  # Transitions: eight chains that mix well then meet the aim at once.
 LONG_TAIL = 10.0  # The kurtosis at which 1,000 effective draws leave an sd 5% off.
+DOUBLINGS = 1 / 4, 1 / 50  # Below each such share of the budget, its aim doubles.
+FEW_STEPS = 2.5  # In a trajectory. Steps so long stick at the far end of such a tail.
 HEAVIEST = 100  # The weighted draws that are held against the chains.
 CAUTION = 0.6  # By which divergences shorten the step.
 BRISK = 5.0  # Draws for each effective one, beyond which trajectories are lengthened.
@@ -90,15 +92,13 @@ def run_chains(
         divergent = (chains.divergences - before) / (length * count)
         made, draws = record.made, record.draws
         report = measure(chains, record, report)
-        # The sd of a long tail rests on few draws, so it gets more if they are cheap.
-        long = chains.spent < budget / 4 and kurtosis(draws) > LONG_TAIL
-        goal = aim * (1 + long)
+        goal = aim * for_tails(draws, chains.spent / budget)
         if report.meets(goal) or report.undefined or length + 1 > left:
             break
         length = int(
             made / count * np.clip(1.15 * shortfall(report, goal) - 1, 0.25, 2)
         )
-        if divergent > MAX_MISSED / 3:
+        if divergent > MAX_MISSED / 3 or (goal > aim and chains.steps < FEW_STEPS):
             chains.longest = CAUTION * chains.step[0]
         if report.divergent > 3 * MAX_MISSED:  # Too many to be outnumbered later.
             record, length = Record(count, rows), FIRST_ROUND
@@ -111,6 +111,12 @@ def run_chains(
         draws = record.draws
         report = report.with_ess(lambda ess: np.minimum(ess, record.distinct))
     return draws, replace(report, log_evidence=log_z, log_evidence_error=error)
+
+
+def for_tails(draws: Draws, spent: float) -> int:
+    """The sd of a long tail rests on few draws, so it gets more while that is cheap."""
+    times = 2 ** sum(spent < share for share in DOUBLINGS)
+    return times if times > 1 and kurtosis(draws) > LONG_TAIL else 1
 
 
 def shortfall(report: Report, ess: float) -> float:

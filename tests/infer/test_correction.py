@@ -149,8 +149,9 @@ def test_the_scale_of_a_large_field_is_fit_for_intervals(groups, tmp_path):
     assert found.diagnostics.verdict == "good" and found.diagnostics.ess >= 400
     x = found.sample(KEY, 2000, return_sites=["tau"])["tau"]
     assert len(np.unique(x)) >= 1000
-    # The median of 2,000 draws has a standard error of 0.011 in its level.
-    x = found.sample(KEY, 40_000, return_sites=["tau"])["tau"]
+    # The median of so few has a standard error of 0.011 in its level, so take many.
+    scales = found._posterior.parts[0].restricted({"tau"})
+    x = scales.sample(np.random.default_rng(0), 40_000)["tau"]
     cdf = np.cumsum(softmax(evidence.scale_of_counts(y, tau)))
     levels = np.interp(np.quantile(x, [0.025, 0.5, 0.975]), tau, cdf)
     np.testing.assert_allclose(levels, [0.025, 0.5, 0.975], atol=0.012)
