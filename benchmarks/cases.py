@@ -36,6 +36,7 @@ class Case:
         funnels: Sites that a reference run must non-centre.
         nuts_gradients: If known, NUTS is not run: its time is this many gradients.
         references: The folder that holds its reference, if it has one of its own.
+        repeated: Whether compiled runs are timed too. The long cases go without.
     """
 
     model: Callable[..., None]
@@ -46,6 +47,7 @@ class Case:
     funnels: tuple[str, ...] = ()
     nuts_gradients: int | None = None
     references: Path | None = None
+    repeated: bool = True
 
 
 def posteriordb_cases(checkout: Path) -> dict[str, Case]:
@@ -60,7 +62,13 @@ def suite_cases(folder: Path) -> dict[str, Case]:
     """The groups of the accuracy command's suite that have data and a reference."""
     sys.path.insert(0, str(folder.resolve()))
     return {
-        name: Case(case.model, case.load, group, references=case.reference_dir)
+        name: Case(
+            case.model,
+            case.load,
+            group,
+            references=case.reference_dir,
+            repeated=group == "cases",
+        )
         for group in ("cases", "frontier", "applied")
         for name, case in importlib.import_module(group).CASES.items()
     }
@@ -92,7 +100,13 @@ def large_case(name: str, scale: float) -> Case:
 
     gradients = NUTS_GRADIENTS[name] if scale == 1 else None
     return Case(
-        model, lambda: simulate(0, scale)[0], "large", LARGE_DRAWS, score, (), gradients
+        model,
+        lambda: simulate(0, scale)[0],
+        "large",
+        LARGE_DRAWS,
+        score,
+        nuts_gradients=gradients,
+        repeated=False,
     )
 
 

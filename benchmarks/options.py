@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     add("--baseline", default="nuts", help="the method that speed-ups refer to")
     add("--scale", nargs="+", type=float, default=[1], help="sizes of the group large")
     add("--seed", type=int, default=0)
-    add("--repeats", type=int, default=3, help="compiled runs; 0 for cold times only")
+    add("--repeats", type=int, default=3, help="compiled runs of the short cases")
     add("--timeout", type=float, default=600, help="seconds for each process")
     add("--memory", type=float, default=8, help="GB for each process")
     add("--redo", action="store_true", help="measure the chosen pairs again")

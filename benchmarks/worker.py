@@ -96,7 +96,7 @@ def measure(
         yield accuracy(case, reference, draws)
     if method.chain:
         yield {"ess": worst_ess(draws)}
-    if not repeats:
+    if not (repeats and case.repeated):
         return
     if method.pure and seconds > LONG:  # It was compiled before that clock started.
         yield {"compiled": seconds, "recompilations": 0}
