@@ -5,10 +5,13 @@ from numpyro.distributions import ImproperUniform
 
 from cvi.correct.joint.view import View
 from cvi.correct.joint.whole import heights
+from cvi.engine.search import CLEARLY_WORSE
 from cvi.plan.choose import Plan
+from cvi.plan.free import is_linear
 
 RIDGE = 1e8  # A ratio of length to width that only rounding holds in check.
 RUNAWAY = 1e12  # An unconstrained sd beyond any proper posterior's.
+LOGS = 100, -100, 300, -300  # Beyond any proper posterior, but short of overflow.
 
 
 def find_improper(plan: Plan, view: View) -> tuple[str, ...]:
@@ -39,10 +42,17 @@ def plateaus(view: View) -> tuple[str, ...]:
     ]
     if not axes:
         return ()
-    steps = np.diag(np.abs(gaussian.root).max(axis=1))[[index for _, index in axes]]
-    theta = gaussian.mean + np.concatenate([r * steps for r in (1e3, -1e3, 1e6, -1e6)])
-    near, far = heights(view, theta).reshape(2, 2, -1)
+    along = np.eye(joint.outer.size)[[index for _, index in axes]]
+    steps = along * np.abs(gaussian.root).max(axis=1)
+    theta = [gaussian.mean + r * steps for r in (0, 1e3, -1e3, 1e6, -1e6)]
+    theta += [gaussian.mean * (1 - along) + x * along for x in LOGS]
+    found = heights(view, np.concatenate(theta)).reshape(len(theta), -1)
+    top, (near, far, high, higher) = found[0], found[1:].reshape(4, 2, -1)
     # A density must fall faster than 1 / x to have an integral.
     level = np.isfinite(far) & (far > near - np.log(1e3))
+    # On a log scale those points overflow, and so would hide a plateau.
+    with np.errstate(invalid="ignore"):
+        flat = (np.abs(higher - high) < 1) & (high > top - CLEARLY_WORSE)
+    level |= flat & [not is_linear(model.latents[name]) for name, _ in axes]
     flagged = zip(axes, level.any(axis=0), strict=True)
     return tuple(dict.fromkeys(name for (name, _), flag in flagged if flag))

@@ -157,7 +157,9 @@ def test_acceleration_never_lowers_the_elbo():
 def test_a_change_point_matches_enumeration():
     rng = np.random.default_rng(0)
     y = np.r_[rng.poisson(3, 40), rng.poisson(1, 60)]
-    fit, t, before = run(mixture.change_point, y), np.arange(1, 100), np.cumsum(y)[:-1]
+    # At the default, Monte Carlo error alone is about 0.09 in all states together.
+    fit = run(mixture.change_point, y, effective_draws=8000)
+    t, before = np.arange(1, 100), np.cumsum(y)[:-1]
     logs = sum(
         special.gammaln(1 + total) - (1 + total) * np.log(0.5 + length)
         for total, length in ((before, t), (y.sum() - before, 100 - t))

@@ -307,3 +307,10 @@ def test_improper_posteriors(name):
     with pytest.warns(UserWarning, match="Verdict"):
         fit = run(IMPROPER[name])
     assert fit.diagnostics.verdict in ("doubtful", "bad")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_plateau_of_a_scale_that_ends_in_overflow_is_improper(seed):
+    with pytest.warns(UserWarning, match="'b' is without bound"):
+        cvi.CVI(IMPROPER["scale"], progress_bar=False).run(jax.random.key(seed))
