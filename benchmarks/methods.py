@@ -19,6 +19,7 @@ from numpyro.optim import Adam, Minimize
 import cvi
 from benchmarks.cases import Case, Data, split
 from models import large
+from models.grade import Draws
 
 Outcome = dict[str, Any]
 
@@ -34,18 +35,16 @@ class Method:
 
     Attributes:
         run: Maps `(case, key, data)` to a dict with any of `draws`, `steps`, `verdict`
-            and further scalars to record.
+            and further scalars to record. Of a Markov `chain` of the latents, the worst
+            effective sample size is measured.
         pure: Whether `run` can go under `jax.jit`. Both its times are then those of
             the whole as one program, with no eager set-up.
-        chain: Whether the draws are one Markov chain, whose worst effective sample
-            size is then measured.
         imports: Modules to import before the clock starts.
         suits: Whether the method applies to a case.
     """
 
     run: Callable[[Case, Array, Data], Outcome]
     pure: bool = False
-    chain: bool = False
     imports: tuple[str, ...] = ()
     suits: Callable[[Case], bool] = lambda case: True
 
@@ -85,7 +84,8 @@ def run_nuts(case: Case, key: Array, data: Data) -> Outcome:
     mcmc.run(key, extra_fields=("num_steps",), **data)
     extra = mcmc.get_extra_fields()
     return {
-        "draws": {site: mcmc.get_samples()[site] for site in mcmc.last_state.z},
+        "draws": mcmc.get_samples(),
+        "chain": {site: mcmc.get_samples()[site] for site in mcmc.last_state.z},
         "steps": np.sum(extra["num_steps"]),
         "divergences": np.sum(extra["diverging"]),
     }
@@ -115,8 +115,10 @@ def run_nutpie(case: Case, key: Array, data: Data) -> Outcome:
     )
     seed = int(jax.random.key_data(key)[-1])
     trace = nutpie.sample(target, chains=1, seed=seed, progress_bar=False)
+    draws, chain = constrain(trace.posterior["x"].values[0], arrays)
     return {
-        "draws": constrain(trace.posterior["x"].values[0], arrays),
+        "draws": draws,
+        "chain": chain,
         "steps": trace.sample_stats["n_steps"].values.sum(),
         "divergences": trace.sample_stats["diverging"].values.sum(),
     }
@@ -137,10 +139,10 @@ def compiled_model(
         info, _, unravel = read(arrays)
         return -info.potential_fn(unravel(x))
 
-    def constrain(xs: Array, arrays: Data) -> dict[str, Array]:
+    def constrain(xs: Array, arrays: Data) -> tuple[Draws, Draws]:
         info, _, unravel = read(arrays)
         values = jax.vmap(lambda x: info.postprocess_fn(unravel(x)))(xs)
-        return {site: values[site] for site in info.param_info.z}
+        return values, {site: values[site] for site in info.param_info.z}
 
     return (
         jax.jit(lambda key, arrays: read(arrays, key)[1]),
@@ -225,11 +227,10 @@ def run_newton_cholesky(case: Case, key: Array, data: Data) -> Outcome:
 METHODS = {
     "cvi": Method(run_cvi),
     "autocvi": Method(run_stock_svi),
-    "nuts": Method(run_nuts, pure=True, chain=True),
-    "nuts_eager": Method(run_nuts, chain=True),
+    "nuts": Method(run_nuts, pure=True),
+    "nuts_eager": Method(run_nuts),
     "nutpie": Method(
         run_nutpie,
-        chain=True,
         imports=("nutpie",),
         suits=lambda case: case.group != "large",
     ),

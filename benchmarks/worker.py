@@ -88,14 +88,14 @@ def measure(
     run = compiled_whole(run, key, data) if method.pure else run
     seconds, outcome = timed(run, key, data)
     cold = time.perf_counter() - start
-    draws = outcome.pop("draws", None)
+    draws, chain = outcome.pop("draws", None), outcome.pop("chain", None)
     yield {"cold": cold, "peak_gb": peak_gb(), "compilations": sum(events)} | {
         k: np.asarray(v).item() for k, v in outcome.items()
     }
     if draws:
         yield accuracy(case, reference, draws)
-    if method.chain:
-        yield {"ess": worst_ess(draws)}
+    if chain:
+        yield {"ess": worst_ess(chain)}
     if not (repeats and case.repeated):
         return
     if method.pure and seconds > LONG:  # It was compiled before that clock started.

@@ -101,7 +101,7 @@ def test_each_peer_fits_a_gaussian_and_is_timed_compiled(run, method):
     record = run(f"--methods {method}")[method]
     assert record["reference_grade"], record
     assert record["recompilations"] == 0
-    assert not METHODS[method].chain or 100 < record["ess"] < 3000
+    assert not method.startswith("nut") or 100 < record["ess"] < 3000
 
 
 def test_the_suite_gives_its_groups_with_their_references(shared):
