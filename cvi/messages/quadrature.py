@@ -173,10 +173,15 @@ class Likelihood:
         rows, pull = jax.vjp(function, f)
         return rows, pull(jnp.ones_like(rows))[0]
 
+    @property
+    def batch(self) -> int:
+        """The nodes that fit in memory at once."""
+        return batch_size(self.factor.log_prob.size / 2)
+
     def at_nodes(self, function: Callable[[Array], T], f: Marginals) -> T:
         """Evaluate a function of the predictors at every node."""
-        batch, place = batch_size(self.factor.log_prob.size / 2), self.placing(f)
-        return batched(lambda z: function(place(z)), jnp.array(self.rule[0]), batch)
+        place, nodes = self.placing(f), jnp.array(self.rule[0])
+        return batched(lambda z: function(place(z)), nodes, self.batch)
 
     def placing(self, f: Marginals) -> Callable[[Array], Array]:
         """From a node of the rule to the predictors there."""
@@ -195,7 +200,17 @@ class Likelihood:
             return rows.sum(), slopes
 
         nodes, weights = self.rule
-        values, slopes = self.at_nodes(with_slopes, f)
-        slope, moment = jnp.dot(np.stack([weights, weights * nodes]), slopes)
+        both = np.stack([weights, weights * nodes])
+        if self.batch > 1:
+            values, slopes = self.at_nodes(with_slopes, f)
+            slope, moment = jnp.dot(both, slopes)
+        else:  # The slopes at all nodes would take too much memory.
+
+            def add(sums: Array, x: tuple[Array, Array]) -> tuple[Array, Array]:
+                value, slopes = with_slopes(self.placing(f)(x[0]))
+                return sums + jnp.outer(x[1], slopes), value
+
+            zeros = jnp.zeros((2, self.rows))
+            (slope, moment), values = jax.lax.scan(add, zeros, (nodes, both.T))
         precision = jnp.where(f.variance > f.floor, -moment / f.sd, 0)
         return values @ weights, Pseudo(slope + precision * f.mean, precision)

@@ -107,3 +107,13 @@ def test_a_probe_is_the_same_by_the_steps_program():
     )
     for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-10)
+
+
+def test_a_message_is_the_same_one_node_at_a_time(monkeypatch):
+    program, search = searched(poisson, X, COUNTS)
+    (block,), arguments = program.engine.blocks, (search.inputs, search.best.state.q)
+    together = jax.jit(lambda *x: block.estimate(*x, None))(*arguments)
+    monkeypatch.setattr("cvi.messages.quadrature.Likelihood.batch", 1)
+    apart = jax.jit(lambda *x: block.estimate(*x, None))(*arguments)
+    for a, b in zip(*map(jax.tree.leaves, (together, apart)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-10)
