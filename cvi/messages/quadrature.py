@@ -206,7 +206,7 @@ class Likelihood:
             slope, moment = jnp.dot(both, slopes)
         else:  # The slopes at all nodes would take too much memory.
 
-            def add(sums: Array, x: tuple[Array, Array]) -> tuple[Array, Array]:
+            def add(sums: Array, x: tuple[Any, Any]) -> tuple[Array, Array]:
                 value, slopes = with_slopes(self.placing(f)(x[0]))
                 return sums + jnp.outer(x[1], slopes), value
 
