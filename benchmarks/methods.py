@@ -79,8 +79,22 @@ def run_stock_svi(case: Case, key: Array, data: Data) -> Outcome:
 
 
 def run_nuts(case: Case, key: Array, data: Data) -> Outcome:
-    """One chain; its steps are the gradients after warm-up."""
-    mcmc = MCMC(NUTS(case.model), **CHAIN)
+    return sample(MCMC(NUTS(case.model), **CHAIN), key, data)
+
+
+def rerun_nuts(case: Case, key: Array, data: Data) -> Outcome:
+    """Reuse one `MCMC` with `jit_model_args`, whose loop compiles on every run."""
+    arrays, constants = split(data)
+    return sample(reusable_mcmc(case.model, **constants), key, arrays)
+
+
+@cache
+def reusable_mcmc(model: Callable[..., None], /, **constants: Any) -> MCMC:
+    return MCMC(NUTS(partial(model, **constants)), jit_model_args=True, **CHAIN)
+
+
+def sample(mcmc: MCMC, key: Array, data: Data) -> Outcome:
+    """Run a chain; its steps are the gradients after warm-up."""
     mcmc.run(key, extra_fields=("num_steps",), **data)
     extra = mcmc.get_extra_fields()
     return {
@@ -228,7 +242,7 @@ METHODS = {
     "cvi": Method(run_cvi),
     "autocvi": Method(run_stock_svi),
     "nuts": Method(run_nuts, pure=True),
-    "nuts_eager": Method(run_nuts),
+    "nuts_rerun": Method(rerun_nuts),
     "nutpie": Method(
         run_nutpie,
         imports=("nutpie",),

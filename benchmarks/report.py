@@ -19,7 +19,8 @@ NOTES = """\
 Times are in seconds, and a speed-up is the baseline's time over the method's. Cold
 is a fresh process, with compilation and draws. Compiled is a further run on new
 data of the same shapes. The NumPyro and BlackJAX methods run whole under one
-`jax.jit`, all but nuts_eager. ESS is the worst latent's, in bulk or tails.
+`jax.jit`, all but nuts_rerun, which repeats `MCMC.run` with `jit_model_args`. ESS is
+the worst latent's, in bulk or tails.
 Fit only leaves out its draws, where a method times them apart. The Adam methods try
 three learning rates on the clock. A time marked ~ is NUTS's known count of
 gradients times one compiled gradient. A grade gives the worst error of a mean in

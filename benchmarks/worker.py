@@ -15,7 +15,7 @@ from jax import Array
 from benchmarks import store
 from benchmarks.cases import Case, Data, renew, split
 from benchmarks.limits import cap_memory, peak_gb
-from benchmarks.methods import Method, Outcome, gradient_seconds, run_nuts
+from benchmarks.methods import Method, Outcome, gradient_seconds, rerun_nuts, run_nuts
 from benchmarks.options import catalogue, parser
 from benchmarks.reference import long_run
 from benchmarks.store import Record
@@ -69,7 +69,7 @@ def measure(
     for module in method.imports:
         importlib.import_module(module)
     data, run, key = case.load(), partial(method.run, case), jax.random.key(seed)
-    if method.run is run_nuts and case.nuts_gradients:
+    if method.run in (run_nuts, rerun_nuts) and case.nuts_gradients:
         seconds = case.nuts_gradients * gradient_seconds(case, key, data)
         yield {
             "cold": seconds,
