@@ -1,7 +1,7 @@
 """Array code that is NumPy on the host, and JAX inside a trace.
 
-Step control and the integrator are written once, with these. On the host they compile
-nothing, and only the model's density and its derivatives are programs.
+Step control is written once, with these. On the host it compiles nothing, and only
+the model's density and its derivatives are programs.
 """
 
 from collections.abc import Callable

@@ -123,10 +123,8 @@ def summed_gram(
         cut = partial(
             jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=_CHUNK
         )
-        d, fresh = (
-            design(jax.tree.map(cut, rows)),
-            start + jnp.arange(_CHUNK) >= i * _CHUNK,
-        )
+        d = design(jax.tree.map(cut, rows))
+        fresh = start + jnp.arange(_CHUNK) >= i * _CHUNK
         return _weighted_product(d, jnp.where(fresh, cut(weight), 0), d)
 
     zeros = jnp.zeros_like(jax.eval_shape(part, 0))

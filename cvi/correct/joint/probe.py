@@ -89,8 +89,8 @@ class HostProbe(NamedTuple):
     def call(self, inputs: Inputs, q: Q, theta: np.ndarray) -> tuple[Wrapped, tuple]:
         """Its own program, with arguments for which to compile it ahead."""
         found = self.measure.trace(*self.measured(inputs, q, theta, q[FIELD])).out_info
-        blank = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), found.estimate)
-        refined = q[FIELD], found._replace(estimate=blank)
+        hosted = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), found.estimate)
+        refined = q[FIELD], found._replace(estimate=hosted)
         return self.complete, (inputs, q, theta, refined)
 
 

@@ -216,7 +216,7 @@ class View:
         shared = self.fixed, before(*arguments), jax.device_put(self.outer)
 
         def follow(walk: Walk) -> Passage:
-            return jax.tree.map(np.asarray, program(*arguments[:2], shared, walk))
+            return jax.tree.map(np.asarray, program(*self.resident, shared, walk))
 
         space = with_walk(replace(space, work=GRADIENT * self.work), follow)
         return space.in_one_labelling()

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -151,14 +151,10 @@ class Factorised:
     elimination: Elimination
     entries: np.ndarray
     cholesky: Cholesky
-    kept: list[np.ndarray] = field(default_factory=list)
 
-    @property
+    @cached_property
     def inverse(self) -> np.ndarray:
-        """Python 3.11's `cached_property` would make other matrices wait for it."""
-        if not self.kept:
-            self.kept.append(self.cholesky.selected_inverse())
-        return self.kept[0]
+        return self.cholesky.selected_inverse()
 
     def log_det(self) -> np.ndarray:
         return np.log(self.cholesky.pivots()).sum()
